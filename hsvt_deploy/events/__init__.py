@@ -1,0 +1,1 @@
+"""Recordings, labels, histograms and datasets. Nothing here knows the model."""

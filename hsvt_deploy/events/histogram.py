@@ -1,0 +1,48 @@
+"""RVT's stacked histogram: the network's view of one window of events."""
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from hsvt_deploy.events.recording import Events
+from hsvt_deploy.spec import HISTOGRAM_CHANNELS, TIME_BINS, Size
+
+MAX_COUNT = 10
+
+Histogram = NDArray[np.uint8]
+"""(20, height, width); channel = polarity * 10 + time bin."""
+
+
+def stacked_histogram(events: Events, sensor: Size) -> Histogram:
+    """Count events in ten bins that span the first to the last event. Counts stop at ten."""
+    histogram = np.zeros((HISTOGRAM_CHANNELS, sensor.height, sensor.width), np.uint8)
+    if len(events):
+        stray = _count(events["t"], events["x"], events["y"], events["p"], histogram)
+        if stray >= 0:
+            event = events[stray]
+            raise ValueError(f"the event at x={event['x']}, y={event['y']}, t={event['t']} us is outside {sensor}")
+    return histogram
+
+
+def downsampled(histogram: Histogram, factor: int) -> Histogram:
+    """The centre pixel of each `factor` x `factor` block, as torch's `nearest-exact` takes it for RVT."""
+    _, height, width = histogram.shape
+    centres = histogram[:, factor // 2 :: factor, factor // 2 :: factor]
+    return np.ascontiguousarray(centres[:, : height // factor, : width // factor])
+
+
+@numba.njit(cache=True, nogil=True)
+def _count(t_us: np.ndarray, x: np.ndarray, y: np.ndarray, polarity: np.ndarray, histogram: np.ndarray) -> int:
+    """Returns the index of the first event outside the sensor, or -1."""
+    _, height, width = histogram.shape
+    first_us = t_us.min()
+    duration = np.float32(max(t_us.max() - first_us, 1))
+    for i in range(len(t_us)):
+        if not (0 <= x[i] < width and 0 <= y[i] < height):
+            return i
+        # In float32, as RVT computes it: wider arithmetic moves events at the edge of a bin.
+        time_bin = min(int(np.float32(t_us[i] - first_us) / duration * np.float32(TIME_BINS)), TIME_BINS - 1)
+        channel = time_bin + (TIME_BINS if polarity[i] > 0 else 0)
+        if histogram[channel, y[i], x[i]] < MAX_COUNT:
+            histogram[channel, y[i], x[i]] += 1
+    return -1

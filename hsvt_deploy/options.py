@@ -1,0 +1,38 @@
+"""A command's options are one record, filled alike from flags, keyword arguments and TOML."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BeforeValidator, ValidationError
+
+from hsvt_deploy.errors import InputError, describe, reading
+from hsvt_deploy.spec import Record
+
+Options = TypeVar("Options", bound=Record)
+
+
+def _split_commas(value: Any) -> Any:
+    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+CommaList = BeforeValidator(_split_commas)
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def gather_options(kind: type[Options], config: str | Path | None, given: dict[str, Any]) -> Options:
+    """Validate `given` over the TOML file `config`. An option given as None counts as not given."""
+    stored = {} if config is None else _read_config(Path(config))
+    given = {name: value for name, value in given.items() if value is not None}
+    try:
+        return kind.model_validate(stored | given)
+    except ValidationError as error:
+        faulty = {fault["loc"][0] for fault in error.errors() if fault["loc"]}
+        where = f"{config}: " if faulty & (stored.keys() - given.keys()) else "option "
+        raise InputError(where + describe(error).replace("Extra inputs are not permitted", "no such option")) from error
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    with reading(path, "TOML file"):
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    return {key.lower().replace("-", "_"): value for key, value in table.items()}

@@ -1,0 +1,55 @@
+"""What a detector sees and reports. Checkpoints and bundles carry it, so no command asks twice."""
+
+import re
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+TIME_BINS = 10
+HISTOGRAM_CHANNELS = 2 * TIME_BINS
+MAX_SENSOR_SIDE = 4096
+MAX_CLASSES = 256  # Prophesee's class_id is one byte
+
+
+class Record(BaseModel):
+    """Validated, immutable data in which a misspelt key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
+
+
+def _parse_size(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"\s*(\d+)\s*[xX×]\s*(\d+)\s*", value)
+    if not match:
+        raise ValueError(f"{value!r} is not WIDTHxHEIGHT, such as 304x240")
+    return int(match[1]), int(match[2])
+
+
+def check_size(size: Size) -> Size:
+    if not all(1 <= side <= MAX_SENSOR_SIDE for side in size):
+        raise ValueError(f"{size} has a side outside 1 to {MAX_SENSOR_SIDE} pixels")
+    return size
+
+
+CheckedSize = Annotated[Size, BeforeValidator(_parse_size), AfterValidator(check_size)]
+
+
+class DetectorSpec(Record):
+    sensor: CheckedSize
+    window_us: int = Field(gt=0)
+    classes: tuple[str, ...] = Field(min_length=1, max_length=MAX_CLASSES)
+    downsample: int = Field(1, ge=1)
+    """The network sees every n-th pixel of the sensor; boxes are always in the sensor's pixels."""
+
+    @property
+    def input_size(self) -> Size:
+        return Size(self.sensor.width // self.downsample, self.sensor.height // self.downsample)
