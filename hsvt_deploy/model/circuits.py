@@ -1,0 +1,79 @@
+"""The spiking parts of HsVT. Each circuit is exported as one NIR file."""
+
+from torch import Tensor, nn
+
+from hsvt_deploy.model.config import ModelConfig
+from hsvt_deploy.model.memory import Memory
+from hsvt_deploy.model.neurons import Neurons, Synapses, SynapticFilter
+
+MLP_RATIO = 4
+
+
+class Circuit(nn.Module):
+    """A chain of synapses and neurons. The exporter cuts the graph around every one of these."""
+
+    def __init__(self, **layers: Synapses | Neurons | SynapticFilter) -> None:
+        super().__init__()
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        for layer in self.children():
+            x = layer(x, memory)
+        return x
+
+
+def spiking_mlp(width: int, config: ModelConfig) -> Circuit:
+    """Neurons come first, so that both linear layers are driven by spikes, as the paper counts them."""
+    return Circuit(
+        neurons1=Neurons(config),
+        synapses1=Synapses(width, MLP_RATIO * width),
+        neurons2=Neurons(config),
+        synapses2=Synapses(MLP_RATIO * width, width),
+    )
+
+
+def stfe(width: int, config: ModelConfig) -> Circuit:
+    """Conv, BatchNorm and neurons, then a recurrent layer whose potential plays an LSTM's cell state."""
+    return Circuit(
+        synapses1=Synapses(width, width),
+        neurons1=Neurons(config),
+        synapses2=_driving(width, config),
+        neurons2=Neurons(config, feedback=_feedback(width)),
+    )
+
+
+def plain_net(width: int, config: ModelConfig) -> Circuit:
+    return Circuit(
+        synapses1=Synapses(width, width),
+        neurons1=Neurons(config),
+        synapses2=_driving(width, config),
+        neurons2=Neurons(config),
+    )
+
+
+def feedback_net(width: int, config: ModelConfig) -> Circuit:
+    return Circuit(synapses1=Synapses(width, width), neurons1=Neurons(config, feedback=_feedback(width)))
+
+
+def stateful_synapse_net(width: int, config: ModelConfig) -> Circuit:
+    """PlainNet with a filter on its second synapses. Both are linear, so filtering last keeps the input binary."""
+    return Circuit(
+        synapses1=Synapses(width, width),
+        neurons1=Neurons(config),
+        synapses2=_driving(width, config),
+        filter=SynapticFilter(config),
+        neurons2=Neurons(config),
+    )
+
+
+def _driving(width: int, config: ModelConfig) -> Synapses:
+    """Synapses without BatchNorm, started strong enough for sparse spikes to make the next layer fire."""
+    synapses = Synapses(width, width, norm=False)
+    nn.init.normal_(synapses.linear.weight, std=2 * config.threshold / width**0.5)
+    return synapses
+
+
+def _feedback(width: int) -> Synapses:
+    # No bias: nirtorch would miss it at the first step, and the forward synapses have one.
+    return Synapses(width, width, norm=False, bias=False)

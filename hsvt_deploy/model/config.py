@@ -1,0 +1,60 @@
+"""The choices that make one HsVT."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import AfterValidator, Field
+
+from hsvt_deploy.options import AnyCase, CommaList
+from hsvt_deploy.spec import Record
+
+STRIDE = 32
+"""Of the last stage. Inputs are padded to a multiple of it."""
+
+
+class Dimensions(NamedTuple):
+    stage_widths: tuple[int, int, int, int]
+    attention_head_width: int
+    bottlenecks: int
+    head_width: int
+
+
+SIZES = {
+    "tiny": Dimensions((32, 64, 128, 256), 32, 1, 64),
+    "small": Dimensions((48, 96, 192, 384), 24, 1, 96),
+    "base": Dimensions((64, 128, 256, 512), 32, 2, 128),
+}
+
+
+def _on_loihi_grid(beta: float) -> float:
+    return min(round(beta * 4096), 4095) / 4096
+
+
+TemporalCell = Annotated[Literal["lstm", "stfe", "plainnet", "feedbacknet", "statefulsynapse"], AnyCase]
+
+
+class ModelConfig(Record):
+    size: Annotated[Literal["tiny", "small", "base"], AnyCase] = Field("tiny", description="Model size.")
+    neuron: Annotated[Literal["lif", "if"], AnyCase] = Field("lif", description="Spiking neuron.")
+    surrogate: Annotated[Literal["atan", "sigmoid"], AnyCase] = Field("atan", description="Surrogate gradient.")
+    temporal: Annotated[tuple[TemporalCell, ...], CommaList] = Field(
+        ("lstm", "lstm", "lstm", "stfe"),
+        min_length=4,
+        max_length=4,
+        description="Each stage's temporal cell: lstm, stfe, plainnet, feedbacknet or statefulsynapse.",
+    )
+    mlp: Annotated[Literal["spiking", "plain"], AnyCase] = Field(
+        "spiking", description="The MLP after each attention. Plain, with four LSTMs, is RVT."
+    )
+    beta: Annotated[float, AfterValidator(_on_loihi_grid)] = Field(
+        0.5, ge=0, lt=1, description="Share of a LIF's potential left after a step; rounded to a multiple of 1/4096."
+    )
+    threshold: float = Field(1.0, gt=0, description="Firing threshold.")
+    layer_scale: float = Field(0.1, gt=0, description="Starting value of LayerScale.")
+
+    @property
+    def dimensions(self) -> Dimensions:
+        return SIZES[self.size]
+
+    @property
+    def decay(self) -> float:
+        return self.beta if self.neuron == "lif" else 1.0

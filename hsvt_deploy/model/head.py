@@ -1,0 +1,73 @@
+"""YOLOX's decoupled, anchor-free head."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hsvt_deploy.model.neck import ConvUnit
+
+STRIDES = (8, 16, 32)
+_PRIOR_PROBABILITY = 0.01
+_MAX_LOG_SIZE = 10.0  # keeps exp finite
+
+
+class Predictions(NamedTuple):
+    boxes: Tensor
+    """(frames, anchors, 4): centre x, centre y, width and height in input pixels."""
+    logits: Tensor
+    """(frames, anchors, 1 + classes): objectness, then each class."""
+    anchors: Tensor
+    """(anchors, 3): the x and y of each cell's top-left corner in pixels, and its stride."""
+
+    def decoded(self) -> Tensor:
+        """(frames, anchors, 5 + classes): the box, then probabilities."""
+        return torch.cat([self.boxes, self.logits.sigmoid()], dim=-1)
+
+
+class _Level(nn.Module):
+    def __init__(self, inputs: int, width: int, classes: int) -> None:
+        super().__init__()
+        self.stem = ConvUnit(inputs, width)
+        self.class_tower = nn.Sequential(ConvUnit(width, width, 3), ConvUnit(width, width, 3))
+        self.box_tower = nn.Sequential(ConvUnit(width, width, 3), ConvUnit(width, width, 3))
+        self.box = nn.Conv2d(width, 4, 1)
+        self.objectness = nn.Conv2d(width, 1, 1)
+        self.classes = nn.Conv2d(width, classes, 1)
+        for layer in (self.objectness, self.classes):
+            assert layer.bias is not None
+            nn.init.constant_(layer.bias, math.log(_PRIOR_PROBABILITY / (1 - _PRIOR_PROBABILITY)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x)
+        box_features = self.box_tower(x)
+        outputs = [self.box(box_features), self.objectness(box_features), self.classes(self.class_tower(x))]
+        return torch.cat(outputs, dim=1).flatten(2)
+
+
+class Head(nn.Module):
+    def __init__(self, widths: tuple[int, ...], width: int, classes: int) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList(_Level(inputs, width, classes) for inputs in widths)
+
+    def forward(self, features: list[Tensor]) -> Predictions:
+        raw = torch.cat([level(x) for level, x in zip(self.levels, features, strict=True)], dim=2)
+        offsets, log_sizes, logits = raw.transpose(1, 2).float().split([2, 2, raw.shape[1] - 4], dim=-1)
+        anchors = torch.from_numpy(_anchors(tuple(x.shape[2:] for x in features))).to(raw.device)
+        corners, strides = anchors[:, :2], anchors[:, 2:]
+        sizes = log_sizes.clamp(max=_MAX_LOG_SIZE).exp() * strides
+        return Predictions(torch.cat([corners + offsets * strides, sizes], dim=-1), logits, anchors)
+
+
+@lru_cache(maxsize=8)
+def _anchors(map_sizes: tuple[tuple[int, ...], ...]) -> np.ndarray:
+    cells = [
+        (column * stride, row * stride, stride)
+        for (rows, columns), stride in zip(map_sizes, STRIDES, strict=True)
+        for row in range(rows)
+        for column in range(columns)
+    ]
+    return np.array(cells, np.float32)

@@ -1,0 +1,45 @@
+"""The whole detector."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hsvt_deploy.model.config import STRIDE, ModelConfig
+from hsvt_deploy.model.head import Head, Predictions
+from hsvt_deploy.model.memory import Memory, State, assign_keys
+from hsvt_deploy.model.neck import PAFPN
+from hsvt_deploy.model.stage import Stage
+from hsvt_deploy.spec import HISTOGRAM_CHANNELS
+
+
+class HsVT(nn.Module):
+    def __init__(self, config: ModelConfig, classes: int) -> None:
+        super().__init__()
+        self.config = config
+        widths = config.dimensions.stage_widths
+        self.stage1 = Stage(HISTOGRAM_CHANNELS, widths[0], 4, config.temporal[0], config)
+        self.stage2 = Stage(widths[0], widths[1], 2, config.temporal[1], config)
+        self.stage3 = Stage(widths[1], widths[2], 2, config.temporal[2], config)
+        self.stage4 = Stage(widths[2], widths[3], 2, config.temporal[3], config)
+        self.neck = PAFPN(widths[1:], config.dimensions.bottlenecks)
+        self.head = Head(widths[1:], config.dimensions.head_width, classes)
+        assign_keys(self)
+
+    def forward(
+        self, histograms: Tensor, state: State, steps: int = 1, wanted: Tensor | None = None
+    ) -> tuple[Predictions, State]:
+        """Advance by `steps` windows. An empty `state` is the start of a recording.
+
+        histograms: (steps * recordings, 20, height, width) event counts, ordered by step.
+        wanted: indices of the frames to predict boxes for; by default all.
+        """
+        height, width = histograms.shape[2:]
+        padding = (0, -width % STRIDE, 0, -height % STRIDE)
+        x = functional.pad(histograms, padding) if any(padding) else histograms
+        window = (x.shape[2] // STRIDE, x.shape[3] // STRIDE)
+        memory = Memory(state, steps)
+        features = []
+        for stage in (self.stage1, self.stage2, self.stage3, self.stage4):
+            x = stage(x, window, memory)
+            features.append(x)
+        features = [x if wanted is None else x[wanted] for x in features[1:]]
+        return self.head(self.neck(features)), memory.state
