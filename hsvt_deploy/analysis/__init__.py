@@ -1,0 +1,1 @@
+"""Scores, agreement, operation counts, energy and the report."""

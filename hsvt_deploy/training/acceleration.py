@@ -1,0 +1,48 @@
+"""Faster forms of three layers for training on a CPU. They compute what the plain layers compute."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hsvt_deploy.model.attention import DotProductAttention
+from hsvt_deploy.model.memory import Memory
+from hsvt_deploy.model.neurons import Neurons
+from hsvt_deploy.training.fused_neurons import FusedNeurons
+
+
+class _FastNeurons(Neurons):
+    def forward(self, currents: Tensor, memory: Memory) -> Tensor:
+        if self.feedback is not None:
+            return super().forward(currents, memory)
+        potential = memory.recall(self.key, currents[: len(currents) // memory.steps])
+        spikes, potential = FusedNeurons.apply(currents, potential, self.config)
+        memory.keep(self.key, potential)
+        return spikes
+
+
+class _FastLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled("cpu") or x.numel() % (16 * self.in_features):
+            return super().forward(x)
+        # As a convolution of 16 images it runs in oneDNN, twice as fast on AMD as the MKL behind nn.Linear.
+        images = x.reshape(16, -1, 1, self.in_features).permute(0, 3, 1, 2)
+        result = functional.conv2d(images, self.weight[:, :, None, None], self.bias)
+        return result.permute(0, 2, 3, 1).reshape(*x.shape[:-1], self.out_features)
+
+
+class _FastAttention(DotProductAttention):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # On so few tokens torch 2.14's bfloat16 kernel is eight times slower than its float32 one.
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(q.float(), k.float(), v.float())
+
+
+_FAST_FORMS: dict[type, type] = {Neurons: _FastNeurons, nn.Linear: _FastLinear, DotProductAttention: _FastAttention}
+
+
+def accelerate(model: nn.Module, device: torch.device) -> None:
+    """Move `model` to `device` and change its layers in place. Its weights and their names stay."""
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if device.type == "cpu":
+        for module in model.modules():
+            module.__class__ = _FAST_FORMS.get(type(module), type(module))

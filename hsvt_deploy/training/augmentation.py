@@ -1,0 +1,72 @@
+"""Flip, zoom and crop as one mapping of pixels, applied alike to histograms and boxes."""
+
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+
+from hsvt_deploy.events.histogram import MAX_COUNT, Histogram
+from hsvt_deploy.spec import Size
+from hsvt_deploy.training.options import TrainOptions
+
+_AIMED_SHARE = 0.8  # of the views that cannot show everything, those placed to show a label
+_MIN_VISIBLE_SHARE = 0.3
+_MIN_SIDE = 2
+
+
+@dataclass(frozen=True)
+class View:
+    """canvas position = scale * source position + shift, for x and y. A negative scale mirrors."""
+
+    scale: np.ndarray
+    shift: np.ndarray
+    canvas: Size
+    dropped_share: float = 0.0
+
+    @classmethod
+    def random(cls, seed: int, source: Size, canvas: Size, targets: np.ndarray, options: TrainOptions) -> "View":
+        """targets: (N, 4) corners of boxes that are worth showing."""
+        rng = np.random.default_rng(seed)
+        scale = options.zoom ** rng.uniform(-1, 1) * options.stretch ** (rng.uniform(-0.5, 0.5) * np.array([1, -1]))
+        slack = canvas - scale * source
+        low, high = np.minimum(slack, 0), np.maximum(slack, 0)
+        shift = rng.uniform(low, high)
+        if len(targets) and rng.random() < _AIMED_SHARE:
+            centre = targets[rng.integers(len(targets))].reshape(2, 2).mean(axis=0)
+            aimed = (rng.uniform(0.1, 0.9, 2) * canvas - scale * centre).clip(low, high)
+            shift = np.where(slack < 0, aimed, shift)
+        shift = shift.round()
+        if options.flip and rng.random() < 0.5:
+            scale[0], shift[0] = -scale[0], canvas.width - shift[0]
+        return cls(scale, shift, canvas, rng.uniform(0, options.drop_events))
+
+    def paint(self, histogram: Histogram, canvas: np.ndarray, seed: int) -> None:
+        """Add `histogram` to `canvas` (height, width, 20), each pixel taking its nearest source."""
+        columns, rows = (
+            np.floor((np.arange(side) + 0.5 - shift) / scale).astype(np.int64)
+            for side, shift, scale in zip(self.canvas, self.shift, self.scale, strict=True)
+        )
+        _paint(histogram, rows, columns, canvas, self.dropped_share, seed)
+
+    def map_boxes(self, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The centres and sizes (N, 4) of what the canvas shows of each box, and which boxes are still visible."""
+        moved = np.sort(corners.reshape(-1, 2, 2) * self.scale + self.shift, axis=1)
+        shown = moved.clip(0, self.canvas)
+        size, whole_size = shown[:, 1] - shown[:, 0], moved[:, 1] - moved[:, 0]
+        visible = (size.min(axis=1) >= _MIN_SIDE) & (size.prod(axis=1) >= _MIN_VISIBLE_SHARE * whole_size.prod(axis=1))
+        return np.concatenate([shown.mean(axis=1), size], axis=1), visible
+
+
+@numba.njit(cache=True, nogil=True)
+def _paint(
+    histogram: np.ndarray, rows: np.ndarray, columns: np.ndarray, canvas: np.ndarray, dropped_share: float, seed: int
+) -> None:
+    np.random.seed(seed)  # Numba's own generator; NumPy's is untouched
+    channels, height, width = histogram.shape
+    for y, row in enumerate(rows):
+        if 0 <= row < height:
+            for channel in range(channels):
+                line = histogram[channel, row]
+                for x, column in enumerate(columns):
+                    if 0 <= column < width and line[column] and np.random.random() >= dropped_share:
+                        canvas[y, x, channel] = min(canvas[y, x, channel] + line[column], MAX_COUNT)

@@ -1,0 +1,136 @@
+"""One optimiser step on one batch, with everything that must survive from step to step."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from hsvt_deploy.errors import InputError
+from hsvt_deploy.model.hsvt import HsVT
+from hsvt_deploy.model.memory import State
+from hsvt_deploy.training.acceleration import accelerate
+from hsvt_deploy.training.cluster import Cluster
+from hsvt_deploy.training.loading import Batch
+from hsvt_deploy.training.loss import detection_loss
+from hsvt_deploy.training.optimizers import learning_rate_at, make_optimizers
+from hsvt_deploy.training.options import TrainOptions
+
+MAX_FAILED_STEPS = 50
+"""In a row. Float16's loss scaling needs up to about twenty to find its range."""
+
+_GRADIENT_LIMIT = 1.0
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    if name == "fp16" and device.type == "cpu":
+        raise InputError("option precision: fp16 needs a GPU; use bf16 or fp32")
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    # Without these instructions bfloat16 is emulated, and slower than float32.
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+class Learner:
+    def __init__(self, model: HsVT, options: TrainOptions, cluster: Cluster) -> None:
+        accelerate(model, cluster.device)
+        self.model = model.train()
+        self.averaged = copy.deepcopy(model).eval()
+        """What is validated and saved: the moving average of the weights, or their copy."""
+        self.precision = choose_precision(options.precision, cluster.device)
+        self.step = 0
+        self.state: State = {}
+        self._options, self._cluster = options, cluster
+        self._parallel = cluster.parallel(model)
+        self._optimizers = make_optimizers(model, options)
+        self._scaler = torch.amp.GradScaler(cluster.device.type, enabled=self.precision == "fp16")
+        self._failed_steps = 0
+        self._statistics = [buffer for name, buffer in model.named_buffers() if "running_" in name]
+        self._averages, self._weights = (
+            [tensor for tensor in net.state_dict().values() if tensor.is_floating_point()]
+            for net in (self.averaged, model)
+        )
+
+    def learn(self, batch: Batch) -> dict[str, float]:
+        """Take one step, and return its losses. A step whose loss or gradient is not finite changes nothing."""
+        batch = Batch(*(tensor.to(self._cluster.device, non_blocking=True) for tensor in batch))
+        saved_statistics = [buffer.clone() for buffer in self._statistics]
+        carried = self.state if batch.continues.any() else {}
+        state = {key: tensor * batch.continues[:, None, None, None] for key, tensor in carried.items()}
+        dtype = _DTYPES[self.precision]
+        # BatchNorm needs a frame, and every process must take part in the backward pass.
+        wanted = batch.labelled if len(batch.labelled) else batch.labelled.new_zeros(1)
+        with torch.autocast(self._cluster.device.type, dtype, enabled=dtype != torch.float32):
+            predictions, state = self._parallel(batch.histograms.to(dtype), state, self._options.clip_frames, wanted)
+        loss = detection_loss(predictions, batch.labels if len(batch.labelled) else batch.labels.new_zeros(1, 1, 5))
+        total = loss.total() * bool(len(batch.labelled))
+
+        self.model.zero_grad()
+        self._scaler.scale(total).backward()
+        for optimizer in self._optimizers:
+            self._scaler.unscale_(optimizer)
+        gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
+        # Gradients are averaged over the processes by now, so all of them decide alike.
+        if nn.utils.get_total_norm(gradients, foreach=True).isfinite():
+            self._apply_gradients()
+            self.state = {key: tensor.detach() for key, tensor in state.items()}
+            self._failed_steps = 0
+        else:
+            self._forget(saved_statistics)
+        self._scaler.update()
+        self.step += 1
+        return {"total": total.item()} | {name: part.item() for name, part in loss._asdict().items()}
+
+    def _apply_gradients(self) -> None:
+        nn.utils.clip_grad_value_(self.model.parameters(), _GRADIENT_LIMIT, foreach=True)
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate_at(self.step, self._options)
+            optimizer.step()
+        # The horizon starts short, so that the random first weights leave the average at once.
+        horizon = max(min(self._options.average_steps, self.step / 10), 1)
+        torch._foreach_lerp_(self._averages, self._weights, 1 / horizon)
+
+    def _forget(self, saved_statistics: list[torch.Tensor]) -> None:
+        for buffer, saved in zip(self._statistics, saved_statistics, strict=True):
+            buffer.copy_(saved)
+        self.state = {}
+        self._failed_steps += 1
+        if self._failed_steps >= MAX_FAILED_STEPS:
+            raise InputError(
+                f"{self._options.out}: the loss was not finite for {MAX_FAILED_STEPS} steps up to step {self.step}; "
+                "saved checkpoints are untouched. Lower --learning-rate, or use --precision fp32"
+            )
+
+    def snapshot(self) -> dict[str, Any]:
+        """Everything that `restore` needs. All processes must call it together."""
+        return {
+            "step": self.step,
+            "steps": self._options.steps,
+            "failed_steps": self._failed_steps,
+            "model": self.model.state_dict(),
+            "averaged": self.averaged.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
+            "scaler": self._scaler.state_dict(),
+            "states": self._cluster.gather({key: tensor.cpu() for key, tensor in self.state.items()}),
+        }
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.step, self._failed_steps = snapshot["step"], snapshot["failed_steps"]
+        if self.step > self._options.steps:
+            raise InputError(
+                f"{self._options.out}: the run is at step {self.step}, beyond --steps {self._options.steps}"
+            )
+        self.model.load_state_dict(snapshot["model"])
+        self.averaged.load_state_dict(snapshot["averaged"])
+        for optimizer, saved in zip(self._optimizers, snapshot["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+        if snapshot["scaler"]:
+            self._scaler.load_state_dict(snapshot["scaler"])
+        # With another number of processes or steps the streams are other streams, which start afresh.
+        if (len(snapshot["states"]), snapshot["steps"]) == (self._cluster.world, self._options.steps):
+            state = snapshot["states"][self._cluster.rank]
+            self.state = {key: tensor.to(self._cluster.device) for key, tensor in state.items()}

@@ -1,0 +1,94 @@
+"""From the plan of a step to its tensors."""
+
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from hsvt_deploy.events.footage import Footage
+from hsvt_deploy.events.labels import boxes_at, corners
+from hsvt_deploy.spec import HISTOGRAM_CHANNELS, Size
+from hsvt_deploy.training.augmentation import View
+from hsvt_deploy.training.data import TrainingData
+from hsvt_deploy.training.options import TrainOptions
+from hsvt_deploy.training.sampling import Clip, ClipSampler, Excerpt
+
+_MAX_LABEL_WIDTH = 0.9  # of the frame: GEN1's wider boxes are labelling faults
+_OPEN_RECORDINGS = 32
+
+
+class Batch(NamedTuple):
+    histograms: Tensor
+    """uint8 (clip frames * clips, 20, height, width), ordered by step."""
+    continues: Tensor
+    """bool (clips,): which clips keep the state that the last batch left."""
+    labelled: Tensor
+    """Indices of the frames that have labels."""
+    labels: Tensor
+    """(labelled frames, most labels in a frame, 5): centre, size and class id, padded with zeros."""
+
+
+class BatchBuilder(Dataset[Batch]):
+    def __init__(self, data: TrainingData, options: TrainOptions) -> None:
+        self._recordings, self._spec, self._options = data.train, data.spec, options
+
+    @cached_property
+    def _footage(self) -> Any:
+        """Made on first use, in the process that loads."""
+        return lru_cache(_OPEN_RECORDINGS)(lambda index: self._recordings[index].source.open(self._spec))
+
+    def __getitem__(self, clips: list[Clip]) -> Batch:
+        whole, frames = self._spec.input_size, self._options.clip_frames
+        size = Size(*map(min, whole, self._options.crop)) if clips[0].cropped else whole
+        canvas = np.zeros((frames, len(clips), size.height, size.width, HISTOGRAM_CHANNELS), np.uint8)
+        labels: dict[int, np.ndarray] = {}
+        for slot, clip in enumerate(clips):
+            first, *others = (self._add(excerpt, canvas[:, slot], size) for excerpt in clip.excerpts)
+            for step, rows in first.items():
+                # An overlaid frame counts only if the objects of every layer are known.
+                if all(step in other for other in others):
+                    labels[step * len(clips) + slot] = np.concatenate([rows, *(other[step] for other in others)])
+        padded = np.zeros((len(labels), max([1, *map(len, labels.values())]), 5), np.float32)
+        for target, rows in zip(padded, labels.values(), strict=True):
+            target[: len(rows)] = rows
+        return Batch(
+            histograms=torch.from_numpy(canvas).flatten(0, 1).permute(0, 3, 1, 2),
+            continues=torch.tensor([clip.continues for clip in clips]),
+            labelled=torch.tensor(list(labels), dtype=torch.int64),
+            labels=torch.from_numpy(padded),
+        )
+
+    def _add(self, excerpt: Excerpt, canvas: np.ndarray, size: Size) -> dict[int, np.ndarray]:
+        """Paint an excerpt onto `canvas`, and return the labels of its labelled steps."""
+        footage = self._footage(excerpt.recording)
+        targets, _ = self._labels(footage, excerpt.anchor)
+        view = View.random(excerpt.view_seed, self._spec.input_size, size, targets, self._options)
+        labels = {}
+        for step, histogram in enumerate(footage.histograms(excerpt.start, excerpt.start + len(canvas))):
+            frame = excerpt.start + step
+            view.paint(histogram, canvas[step], (excerpt.view_seed + frame) % 2**32)
+            if frame in self._recordings[excerpt.recording].labelled:
+                boxes, class_ids = self._labels(footage, frame)
+                boxes, visible = view.map_boxes(boxes)
+                labels[step] = np.column_stack([boxes, class_ids])[visible]
+        return labels
+
+    def _labels(self, footage: Footage, frame: int) -> tuple[np.ndarray, np.ndarray]:
+        """Corners in the network's pixels, and class ids."""
+        assert footage.labels is not None
+        boxes = boxes_at(footage.labels, int(footage.ends_us[frame]))
+        boxes = boxes[boxes["w"] <= _MAX_LABEL_WIDTH * self._spec.sensor.width]
+        boxes = boxes[boxes["class_id"] < len(self._spec.classes)]
+        return corners(boxes) / self._spec.downsample, boxes["class_id"]
+
+
+def load_batches(
+    data: TrainingData, options: TrainOptions, first_step: int = 0, rank: int = 0, world: int = 1
+) -> Iterator[Batch]:
+    plan = islice(ClipSampler(data.train, options, rank, world).batches(), first_step, None)
+    return iter(DataLoader(BatchBuilder(data, options), batch_size=None, sampler=plan, num_workers=options.workers))

@@ -1,0 +1,106 @@
+"""The options of `hsvt train`, and the paper's recipes."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from hsvt_deploy.analysis.protocols import ProtocolName
+from hsvt_deploy.model.config import ModelConfig
+from hsvt_deploy.options import AnyCase, CommaList
+from hsvt_deploy.spec import MAX_CLASSES, CheckedSize
+
+DEFAULT_WINDOW_MS = 50
+
+_PAPER_BATCH = {"tiny": 8, "small": 4, "base": 4}
+_PAPER = {
+    "steps": 400_000,
+    "clip_frames": 21,
+    "stream_clips": 1000,
+    "crop_steps": 0,
+    "zoom": 1.5,
+    "overlay": 0,
+    "warmup": 0.005,
+    "weight_decay": 0,
+    "average_steps": 0,
+    "layer_scale": 1e-5,
+    "validate_every": 10_000,
+    "workers": 4,
+}
+RECIPES: dict[str, dict[str, Any]] = {
+    "gen1": _PAPER | {"window_ms": 50, "sensor": "304x240", "classes": "car,pedestrian", "protocol": "gen1"},
+    "1mpx": _PAPER
+    | {"window_ms": 50, "sensor": "1280x720", "downsample": 2, "protocol": "1mpx"}
+    | {"classes": "pedestrian,two-wheeler,car", "drop_other_classes": True},
+    "fall": _PAPER | {"window_ms": 200, "classes": "no-fall,fall", "protocol": "coco"},
+}
+
+
+class TrainOptions(ModelConfig):
+    """The defaults suit a short run on a small dataset."""
+
+    out: Path = Field(Path("run"), description="Folder for the run.")
+    resume: bool = Field(False, description="Continue the run in --out, with the options it was started with.")
+    overwrite: bool = Field(False, description="Replace the run in --out.")
+    recipe: Annotated[Literal["gen1", "1mpx", "fall"], AnyCase] | None = Field(
+        None, description="Start from the paper's settings for this dataset and --size."
+    )
+    init: Path | None = Field(None, description="Start from the weights of an HsVT or RVT checkpoint.")
+
+    window_ms: float | None = Field(
+        None, ge=0.001, le=60_000, description=f"Length of a window.  [default: the data's, else {DEFAULT_WINDOW_MS}]"
+    )
+    sensor: CheckedSize | None = Field(None, description="Sensor size, where the recordings do not state it.")
+    downsample: int | None = Field(None, ge=1, le=8, description="Use every n-th pixel.  [default: the data's, else 1]")
+    classes: Annotated[tuple[str, ...], CommaList] | None = Field(
+        None, min_length=1, max_length=MAX_CLASSES, description="Class names, in the order of their ids."
+    )
+    drop_other_classes: bool = Field(False, description="Ignore labels beyond --classes, which are otherwise an error.")
+    protocol: ProtocolName = Field("coco", description="How validation is scored.")
+
+    steps: int = Field(1500, ge=1, description="Optimiser steps.")
+    batch: int = Field(4, ge=1, description="Clips a step in each process; half continue streams.")
+    clip_frames: int = Field(4, ge=1, description="Windows in a clip; gradients reach no further back.")
+    stream_clips: int = Field(8, ge=1, description="Most clips that a stream runs before it starts elsewhere.")
+    learning_rate: float = Field(2e-3, gt=0, description="Peak of the one-cycle schedule.")
+    warmup: float = Field(0.05, ge=0, lt=1, description="Share of the steps over which the learning rate rises.")
+    weight_decay: float = Field(0.05, ge=0, description="AdamW's decay of weight matrices.")
+    optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = Field(
+        "adamw", description="Optimiser of the weight matrices."
+    )
+    average_steps: int = Field(100, ge=0, description="Validate and save a moving average over this many steps.")
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = Field(
+        "auto", description="Arithmetic; auto is mixed precision where the hardware has it."
+    )
+
+    crop: CheckedSize = Field("160x128", validate_default=True, description="Size of the training crops.")  # type: ignore[assignment]
+    crop_steps: float = Field(0.9, ge=0, le=1, description="Share of the steps on crops; the rest see whole frames.")
+    flip: bool = Field(True, description="Mirror half of the clips.")
+    zoom: float = Field(1.3, ge=1, le=4, description="Largest factor by which clips are enlarged or shrunk.")
+    stretch: float = Field(1.0, ge=1, le=2, description="Largest factor by which the aspect ratio changes.")
+    overlay: float = Field(0.5, ge=0, le=1, description="Share of the clips that get a second clip's events added.")
+    drop_events: float = Field(0.0, ge=0, lt=1, description="Largest share of a clip's counts that are dropped.")
+
+    validate_every: int | None = Field(None, ge=1, description="Steps between validations.  [default: a fifth of all]")
+    save_every: int = Field(100, ge=1, description="Steps between saves for --resume.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the weights, the sampling and the augmentation.")
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = Field("auto", description="Where to train.")
+    workers: int = Field(0, ge=0, description="Processes that load data beside the training.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_recipe(cls, given: dict[str, Any]) -> dict[str, Any]:
+        recipe = RECIPES.get(str(given.get("recipe")).lower())
+        if recipe is None:
+            return given
+        batch = _PAPER_BATCH.get(str(given.get("size", "tiny")).lower(), 1)
+        return recipe | {"batch": batch, "learning_rate": 2e-4 * (batch / 8) ** 0.5} | given
+
+    @model_validator(mode="after")
+    def _check_flags(self) -> Self:
+        if self.resume and self.overwrite:
+            raise ValueError("resume and overwrite exclude each other")
+        return self
+
+    def architecture(self) -> ModelConfig:
+        return ModelConfig(**self.model_dump(include=set(ModelConfig.model_fields)))

@@ -1,0 +1,134 @@
+"""The folder of a training run. Every file in it is replaced atomically, so a kill at any moment is safe."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hsvt_deploy.errors import InputError, check_format_version, reading
+from hsvt_deploy.options import gather_options
+from hsvt_deploy.outputs import RECEIPT, atomic_file, files_written_by, write_receipt
+from hsvt_deploy.training.data import TrainingData
+from hsvt_deploy.training.options import TrainOptions
+from hsvt_deploy.training.warm_start import Transfer
+
+FORMAT_VERSION = 1
+
+_FREE_ON_RESUME = {"out", "resume", "overwrite", "steps", "validate_every", "save_every", "device", "workers"}
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.safetensors"
+
+    @property
+    def last(self) -> Path:
+        return self.path / "last.safetensors"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def transfer(self) -> Path:
+        return self.path / "warm_start.json"
+
+    @property
+    def can_resume(self) -> bool:
+        return self._snapshot.exists()
+
+    @property
+    def _description(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def _snapshot(self) -> Path:
+        return self.path / "resume.pt"
+
+    @property
+    def _files(self) -> tuple[Path, ...]:
+        return self.best, self.last, self._snapshot, self.transfer, self._description
+
+    def settle_options(self, asked: TrainOptions) -> TrainOptions:
+        """The options to train with: those asked for or, on resuming, those that the run began with."""
+        files_written_by("train", self.path)
+        if asked.resume and self._description.exists():
+            stored = self._read_description()["options"]
+            options = gather_options(TrainOptions, None, stored | asked.model_dump(exclude_unset=True))
+            for name, value in options.model_dump(mode="json", exclude=_FREE_ON_RESUME).items():
+                if value != stored.get(name, value):
+                    raise InputError(f"{self.path}: the run began with {name} = {stored[name]}, not {value}")
+            return options
+        if not asked.overwrite and any(path.exists() for path in (self.best, self.last, self._snapshot)):
+            raise InputError(f"{self.path}: holds a run; add --resume or --overwrite, or choose another folder")
+        if asked.init and asked.init.resolve().parent == self.path.resolve():
+            raise InputError(f"{asked.init}: lies in the run that would be replaced; choose another --out")
+        return asked
+
+    def load_snapshot(self, data: TrainingData) -> dict[str, Any] | None:
+        """None if the run was stopped before its first save."""
+        if not self.can_resume:
+            if self.best.exists() or self.last.exists():
+                raise InputError(f"{self._snapshot}: missing, so the run cannot resume; --init starts from its weights")
+            return None
+        if self._read_description()["data"] != _fingerprint(data):
+            raise InputError(f"{self.path}: the run began on other recordings or labels than these")
+        with reading(self._snapshot, "saved training state"):
+            return torch.load(self._snapshot, map_location="cpu", weights_only=True)
+
+    def begin(self, options: TrainOptions, data: TrainingData, transfer: Transfer | None) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_receipt("train", self.path, {path.name for path in self._files})
+        if not options.resume:
+            self._clear()
+        if transfer:
+            with atomic_file(self.transfer) as scratch:
+                scratch.write_text(transfer.model_dump_json(indent=1))
+        description = {
+            "format_version": FORMAT_VERSION,
+            "options": options.model_dump(mode="json", exclude={"out", "resume", "overwrite"}),
+            "data": _fingerprint(data),
+        }
+        with atomic_file(self._description) as scratch:
+            scratch.write_text(json.dumps(description, indent=1))
+
+    def save_snapshot(self, snapshot: dict[str, Any]) -> None:
+        with atomic_file(self._snapshot) as scratch:
+            torch.save(snapshot, scratch)
+
+    def remove_if_unsaved(self) -> None:
+        """A run that failed before it saved anything leaves nothing."""
+        if not self.can_resume:
+            self._clear()
+            (self.path / RECEIPT).unlink()
+            if not any(self.path.iterdir()):
+                self.path.rmdir()
+
+    def _clear(self) -> None:
+        for path in self._files:
+            path.unlink(missing_ok=True)
+        for path in self.tensorboard.glob("events.out.tfevents.*"):
+            path.unlink()
+        with suppress(OSError):
+            self.tensorboard.rmdir()
+
+    def _read_description(self) -> dict[str, Any]:
+        with reading(self._description, "description of the run"):
+            description = json.loads(self._description.read_bytes())
+            check_format_version(self._description, description["format_version"], FORMAT_VERSION)
+            return {"options": dict(description["options"]), "data": description["data"]}
+
+
+def _fingerprint(data: TrainingData) -> str:
+    digest = hashlib.sha256(data.spec.model_dump_json().encode())
+    for recording in data.train + data.val:
+        digest.update(recording.source.name.encode() + recording.labelled.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,75 @@
+"""Which clips each step trains on.
+
+The plan is a pure function of the seed and the rank, and reads no file. So a resumed run finds
+its place by replaying it, and any number of loader processes give the same batches.
+"""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from hsvt_deploy.training.data import IndexedSource
+from hsvt_deploy.training.options import TrainOptions
+
+
+class Excerpt(NamedTuple):
+    recording: int
+    start: int
+    """The clip's first frame."""
+    anchor: int
+    """The labelled frame at which the stream began. Crops are placed by its boxes."""
+    view_seed: int
+    """Fixes the augmentation, which stays the same along a stream."""
+
+
+class Clip(NamedTuple):
+    excerpts: tuple[Excerpt, ...]
+    """More than one are overlaid."""
+    continues: bool
+    """Whether it takes over the state left by the previous step's clip in the same place of the batch."""
+    cropped: bool
+
+
+class ClipSampler:
+    """Half of each batch follows streams through time, and half is clips from random places."""
+
+    def __init__(self, recordings: list[IndexedSource], options: TrainOptions, rank: int = 0, world: int = 1) -> None:
+        self._recordings, self._options, self._rank = recordings, options, rank
+        # Labelled frames are numbered through all recordings, and each process owns one stretch of numbers.
+        self._offsets = np.cumsum([0, *(len(recording.labelled) for recording in recordings)])
+        total = int(self._offsets[-1])
+        self._owned = range(total * rank // world, total * (rank + 1) // world) or range(total)
+
+    def batches(self) -> Iterator[list[Clip]]:
+        options = self._options
+        rng = np.random.default_rng([options.seed, self._rank])
+        streams: list[Iterator[tuple[Excerpt, ...]]] = [iter(()) for _ in range(options.batch)]
+        cropped_steps = round(options.crop_steps * options.steps)
+        for step in range(options.steps):
+            clips = []
+            for slot in range(options.batch):
+                # State has the shape of its frames, so no stream outlasts the crops.
+                excerpts = None if step == cropped_steps else next(streams[slot], None)
+                continues = excerpts is not None
+                if excerpts is None:
+                    length = options.stream_clips if slot < (options.batch + 1) // 2 else 1
+                    layers = [self._stream(rng, length) for _ in range(1 + (rng.random() < options.overlay))]
+                    streams[slot] = zip(*layers, strict=False)
+                    excerpts = next(streams[slot])
+                clips.append(Clip(excerpts, continues, step < cropped_steps))
+            yield clips
+
+    def _stream(self, rng: np.random.Generator, length: int) -> Iterator[Excerpt]:
+        """Consecutive clips, the first ending on a random labelled frame, for as long as each has a label."""
+        number = int(rng.integers(self._owned.start, self._owned.stop))
+        index = int(np.searchsorted(self._offsets, number, side="right")) - 1
+        offset, clip_frames = self._offsets[index], self._options.clip_frames
+        labelled = self._recordings[index].labelled[: self._owned.stop - offset]
+        anchor, view_seed = int(labelled[number - offset]), int(rng.integers(2**32))
+        for _, start in zip(range(length), count(max(anchor + 1 - clip_frames, 0), clip_frames)):
+            first, last = np.searchsorted(labelled, [start, start + clip_frames])
+            if first == last:
+                return
+            yield Excerpt(index, start, anchor, view_seed)
