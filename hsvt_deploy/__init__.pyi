@@ -1,0 +1,14 @@
+from .analysis.report import read_report as read_report
+from .analysis.scoring import score as score
+from .bundle.folder import open_bundle as open_bundle
+from .demonstration import demo as demo
+from .errors import AgreementError as AgreementError
+from .errors import InputError as InputError
+from .events.scenes import write_scene_dataset as write_scene_dataset
+from .export.bundling import export_bundle as export_bundle
+from .inspection import inspect as inspect
+from .inspection import inspect_architecture as inspect_architecture
+from .model.checkpoint import load_checkpoint as load_checkpoint
+from .model.checkpoint import save_checkpoint as save_checkpoint
+from .sims.cosimulation import cosim as cosim
+from .training.loop import train as train

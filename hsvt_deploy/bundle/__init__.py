@@ -1,0 +1,1 @@
+"""The bundle: a folder that says everything needed to run the detector."""

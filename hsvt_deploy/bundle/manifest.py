@@ -1,0 +1,135 @@
+"""`manifest.json`: the files of a bundle and how they are wired.
+
+Every tensor that crosses a file's border is float32 and channels-last, (1, height, width,
+channels), except the histogram. An output feeds each later input of the same name.
+"""
+
+import math
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from hsvt_deploy.spec import DetectorSpec, Record
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+
+HISTOGRAM = "histogram"
+"""The input: event counts, (1, 20, height, width)."""
+PREDICTIONS = "predictions"
+"""The output: (1, anchors, 5 + classes): centre, size, objectness and class probabilities."""
+STATE_PREFIX = "state."
+"""An input `state.X` is zero at the start of a recording, and then the last step's output `next_state.X`."""
+
+
+def next_state(state_name: str) -> str:
+    return f"next_{state_name}"
+
+
+def _inside_bundle(name: str) -> str:
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\\" in name or ":" in name:
+        raise ValueError(f"{name} lies outside the bundle")
+    return name
+
+
+FileName = Annotated[str, AfterValidator(_inside_bundle)]
+Shape = tuple[int, int, int]
+"""Height, width, channels."""
+
+
+class Layer(Record):
+    """A layer with state in a circuit. `name` is its node in the NIR file."""
+
+    name: str
+    shape: Shape
+    threshold: float | None
+    """In the checkpoint's and the ONNX files' units. None for a filter, which does not spike."""
+    potential_scale: float
+    """The NIR node's potential over the checkpoint's."""
+    fan_out: int
+    """The synaptic operations that one spike causes within the circuit."""
+
+    @property
+    def neurons(self) -> int:
+        return math.prod(self.shape)
+
+
+class Circuit(Record):
+    """A SpikingMLP or a spiking temporal cell, wherever it runs."""
+
+    name: str
+    input_shape: Shape
+    output_shape: Shape
+    layers: tuple[Layer, ...]
+    dense_macs: int
+    """A frame's work when every synapse is computed."""
+    graded_macs: int
+    """The part of it whose input is not spikes, and so is multiplied on any hardware."""
+
+    @property
+    def spiking_neurons(self) -> int:
+        return sum(layer.neurons for layer in self.layers if layer.threshold is not None)
+
+    @property
+    def input(self) -> str:
+        return f"{self.name}.input"
+
+    @property
+    def output(self) -> str:
+        return f"{self.name}.output"
+
+    def state_name(self, layer: Layer) -> str:
+        """In ONNX, a layer's state is its potential before the reset: above threshold where it just fired."""
+        return f"{STATE_PREFIX}{self.name}.{layer.name}"
+
+
+class AnnPartition(Record):
+    kind: Literal["ann"] = "ann"
+    name: str
+    file: FileName | None
+    """None in a bundle without ONNX."""
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    macs: dict[str, int]
+    """A frame's dense work, by part of the network."""
+
+
+class SnnPartition(Record):
+    """The circuit of the same name, as a NIR graph. NIR orders arrays (channels, height, width)."""
+
+    kind: Literal["snn"] = "snn"
+    name: str
+    file: FileName | None
+    """None in a bundle without NIR."""
+    input: str
+    output: str
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    written_by: str
+    spec: DetectorSpec
+    architecture: dict[str, Any]
+    """The checkpoint's config, for people. Nothing that runs the bundle depends on it."""
+    checkpoint: FileName
+    whole_model: FileName | None
+    lacks: tuple[Literal["onnx", "nir"], ...]
+    partitions: tuple[Annotated[AnnPartition | SnnPartition, Field(discriminator="kind")], ...]
+    """In the order in which they run."""
+    circuits: tuple[Circuit, ...]
+
+    @property
+    def ann_partitions(self) -> list[AnnPartition]:
+        return [partition for partition in self.partitions if isinstance(partition, AnnPartition)]
+
+    @property
+    def snn_partitions(self) -> list[SnnPartition]:
+        return [partition for partition in self.partitions if isinstance(partition, SnnPartition)]
+
+    def circuit(self, name: str) -> Circuit:
+        return next(circuit for circuit in self.circuits if circuit.name == name)
+
+    def files(self) -> list[str]:
+        names = [self.checkpoint, self.whole_model, *(partition.file for partition in self.partitions)]
+        return [name for name in names if name is not None]

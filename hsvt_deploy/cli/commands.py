@@ -1,0 +1,113 @@
+"""The `hsvt` commands. Each calls one function of `hsvt_deploy` and prints its result."""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import hsvt_deploy
+from hsvt_deploy.cli.plumbing import PATH, VALIDATION_FAILED, Command, json_flag
+
+if TYPE_CHECKING:
+    from hsvt_deploy.analysis.report import Report
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="hsvt-deploy")
+def hsvt() -> None:
+    """Train the HsVT spiking detector, export it to ONNX and NIR, and co-simulate it.
+
+    Exit status: 0 fine, 1 a validation failed, 2 bad input.
+    """
+
+
+hsvt.command_class = Command
+
+
+@hsvt.command()
+@click.option("--out", type=PATH, default="demo", show_default=True, help="Folder for the bundle, scene and report.")
+@json_flag
+def demo(out: Path, as_json: bool) -> None:
+    """Export the shipped model and co-simulate a generated scene."""
+    _finish(hsvt_deploy.demo(out), out, as_json)
+
+
+@hsvt.command(options="hsvt_deploy.training.options:TrainOptions")
+@click.argument("data", type=PATH)
+def train(data: Path, **options: Any) -> None:
+    """Train on the dataset DATA, which holds train/ and val/."""
+    result = hsvt_deploy.train(data, **options)
+    if os.environ.get("RANK", "0") == "0":
+        scores = "" if result.map is None else f", val mAP {result.map:.3f}, mAP50 {result.map50:.3f}"
+        click.echo(f"{result.best}: step {result.step}{scores}")
+
+
+@hsvt.command(options="hsvt_deploy.export.options:ExportOptions")
+@click.argument("checkpoint", type=PATH, required=False)
+def export(checkpoint: Path | None, **options: Any) -> None:
+    """Export CHECKPOINT, or the shipped model, to ONNX and NIR."""
+    from hsvt_deploy.cli.printing import print_bundle
+
+    print_bundle(hsvt_deploy.export_bundle(checkpoint, **options), shipped=checkpoint is None)
+
+
+@hsvt.command(options="hsvt_deploy.sims.options:CosimOptions")
+@click.argument("bundle", type=PATH)
+@click.argument("data", type=PATH)
+@json_flag
+def cosim(bundle: Path, data: Path, as_json: bool, config: Path | None, **options: Any) -> None:
+    """Co-simulate BUNDLE on DATA, a split or a recording."""
+    from hsvt_deploy.options import gather_options
+    from hsvt_deploy.sims.options import CosimOptions
+
+    settings = gather_options(CosimOptions, config, options)
+    _finish(hsvt_deploy.cosim(bundle, data, **dict(settings)), settings.out, as_json)
+
+
+@hsvt.command()
+@click.argument("labels", type=PATH)
+@click.argument("detections", type=PATH)
+@click.option("--protocol", default="coco", show_default=True, metavar="[coco|gen1|1mpx]", help="Which boxes count.")
+@json_flag
+def score(labels: Path, detections: Path, protocol: str, as_json: bool) -> None:
+    """Score DETECTIONS against LABELS: two box files or two folders."""
+    _print_facts(hsvt_deploy.score(labels, detections, protocol).model_dump(mode="json"), as_json)
+
+
+@hsvt.command()
+@click.argument("path", type=PATH, required=False)
+@click.option("--size", metavar="[tiny|small|base]", help="Describe this architecture at 304x240 with two classes.")
+@json_flag
+def inspect(path: Path | None, size: str | None, as_json: bool) -> None:
+    """Describe a recording, label file, checkpoint or bundle."""
+    if path and not size:
+        _print_facts(hsvt_deploy.inspect(path), as_json)
+    elif size and not path:
+        _print_facts(hsvt_deploy.inspect_architecture(size), as_json)
+    else:
+        raise click.UsageError("give either PATH or --size")
+
+
+def _print_facts(facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(facts, indent=1))
+    else:
+        from hsvt_deploy.cli.printing import print_facts
+
+        print_facts(facts)
+
+
+def _finish(report: "Report", folder: Path, as_json: bool) -> None:
+    from hsvt_deploy.cli.printing import print_report
+
+    if as_json:
+        click.echo(report.model_dump_json(indent=1))
+    else:
+        print_report(report, folder)
+    for name, run in report.runs.items():
+        for fault in run.faults[:3]:
+            click.echo(f"Failed: {name}: {fault}", err=True)
+    if not report.passed:
+        raise SystemExit(VALIDATION_FAILED)

@@ -1,0 +1,88 @@
+"""What all commands share: flags made from option records, and exit statuses."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+
+VALIDATION_FAILED, BAD_INPUT = 1, 2
+
+PATH = click.Path(path_type=Path, readable=False)  # the functions behind the commands judge paths
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON alone to standard output.")
+
+
+class Command(click.Command):
+    """Turns our errors into one message and an exit status.
+
+    `options` names a record, as `module:class`, whose fields become flags. Its module is imported
+    only when this command is used, which keeps `hsvt --help` quick.
+    """
+
+    def __init__(self, *args: Any, options: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._pending_options = options
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        if self._pending_options:
+            module, name = self._pending_options.split(":")
+            self.params += _flags(getattr(import_module(module), name))
+            self._pending_options = None
+        return super().get_params(ctx)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from hsvt_deploy.errors import AgreementError, InputError, describe
+
+        # As an exception, a polite kill still removes half-written output and ends simulators' processes.
+        previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        try:
+            return super().invoke(ctx)
+        except (InputError, AgreementError) as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(BAD_INPUT if isinstance(error, InputError) else VALIDATION_FAILED)
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            click.echo(f"Error: {error.filename or 'a file'}: {describe(error)}", err=True)
+            ctx.exit(BAD_INPUT)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(128 + signal.SIGINT)  # click's own 1 would read as a failed validation
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def _flags(record: Any) -> Iterator[click.Option]:
+    """Values stay text and default to None, so that the record validates them and `--config` can fill the gaps."""
+    yield click.Option(["--config"], type=PATH, help="TOML file with these flags' names as keys. Flags win.")
+    for name, field in record.model_fields.items():
+        flag, default, text = "--" + name.replace("_", "-"), field.default, field.description
+        kinds = list(_leaves(field.annotation))
+        if bool in kinds:
+            yield click.Option(
+                [f"{flag}/--no-{flag[2:]}"], default=None, help=text + "  [default: on]" * (default is True)
+            )
+            continue
+        if field.is_required():
+            text += "  [required]"
+        elif default is not None:
+            text += f"  [default: {','.join(default) if isinstance(default, tuple) else default}]"
+        yield click.Option([flag], type=PATH if Path in kinds else str, metavar=_metavar(kinds[0]), help=text)
+
+
+def _leaves(annotation: Any) -> Iterator[Any]:
+    if get_origin(annotation) in (None, Literal, tuple):
+        yield annotation
+    for argument in get_args(annotation) if get_origin(annotation) not in (Literal, tuple) else ():
+        yield from _leaves(argument)
+
+
+def _metavar(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return f"[{'|'.join(get_args(kind))}]"
+    if get_origin(kind) is tuple:
+        return "A,B,..."
+    return {"int": "N", "float": "NUMBER", "Path": "PATH", "Size": "WxH"}.get(kind.__name__, "NAME")

@@ -1,0 +1,26 @@
+"""The whole path on the shipped model and a generated scene, with nothing to download."""
+
+from pathlib import Path
+
+from hsvt_deploy.analysis.report import Report
+from hsvt_deploy.events.scenes import write_scene
+from hsvt_deploy.export.bundling import export_into
+from hsvt_deploy.export.options import ExportOptions
+from hsvt_deploy.model.checkpoint import SHIPPED_CHECKPOINT
+from hsvt_deploy.outputs import output_folder
+from hsvt_deploy.progress import console
+from hsvt_deploy.sims.cosimulation import cosimulate_into
+from hsvt_deploy.sims.options import CosimOptions
+
+_UNSEEN_SEED = 1_000_000  # the shipped model saw seeds below 1,000
+_FRAMES = 60
+
+
+def demo(out: str | Path = "demo") -> Report:
+    """Write a scene, the shipped model's bundle, and the report of their co-simulation to `out`."""
+    with output_folder("demo", Path(out)) as staging:
+        console.print("Exporting the shipped model, which knows generated scenes of boxes and discs only.")
+        (staging / "bundle").mkdir()
+        bundle = export_into(staging / "bundle", SHIPPED_CHECKPOINT, ExportOptions())
+        scene = write_scene(staging / "scene", _UNSEEN_SEED, _FRAMES)
+        return cosimulate_into(staging, bundle, scene, CosimOptions(sim=("native", "norse")))

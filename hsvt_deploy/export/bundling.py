@@ -1,0 +1,108 @@
+"""Writing a bundle from a checkpoint."""
+
+from collections import Counter
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import nir
+import onnx
+
+from hsvt_deploy.bundle.folder import Bundle, open_bundle, write_manifest
+from hsvt_deploy.bundle.manifest import AnnPartition, Circuit, Manifest, SnnPartition
+from hsvt_deploy.errors import AgreementError, InputError
+from hsvt_deploy.export.nir_writer import circuit_to_nir, describe_circuit
+from hsvt_deploy.export.onnx_writer import model_to_onnx
+from hsvt_deploy.export.options import ExportOptions
+from hsvt_deploy.export.partitioner import cut_around
+from hsvt_deploy.export.verification import find_faults
+from hsvt_deploy.model.checkpoint import SHIPPED_CHECKPOINT, Checkpoint, load_checkpoint, save_checkpoint
+from hsvt_deploy.model.survey import Survey, survey_model
+from hsvt_deploy.options import gather_options
+from hsvt_deploy.outputs import output_folder
+
+_CHECKPOINT_FILE = "checkpoint.safetensors"
+_WHOLE_MODEL_FILE = "model.onnx"
+
+
+def export_bundle(checkpoint: str | Path | None = None, config: str | Path | None = None, **options: Any) -> Bundle:
+    """Export a checkpoint, by default the shipped one, to the folder `out`.
+
+    `options` are the fields of `ExportOptions`, over those in the TOML file `config`. Raises
+    `AgreementError`, and writes nothing, if the files do not compute what the checkpoint does.
+    """
+    settings = gather_options(ExportOptions, config, options)
+    with output_folder("export", settings.out) as staging:
+        export_into(staging, Path(checkpoint or SHIPPED_CHECKPOINT), settings)
+    return open_bundle(settings.out)
+
+
+def export_into(folder: Path, checkpoint_path: Path, options: ExportOptions) -> Bundle:
+    if not (options.writes_onnx or options.writes_nir):
+        raise InputError("options onnx and nir are both off, which leaves nothing to export")
+    checkpoint = load_checkpoint(checkpoint_path)
+    if options.sensor:
+        checkpoint = replace(checkpoint, spec=checkpoint.spec.model_copy(update={"sensor": options.sensor}))
+    save_checkpoint(checkpoint, folder / _CHECKPOINT_FILE)
+    survey = survey_model(checkpoint.model, checkpoint.spec.input_size)
+    circuits = [describe_circuit(call) for call in survey.calls]
+    placed = circuits
+
+    snn = _snn_partitions(folder, checkpoint, survey, placed, options)
+    ann = _ann_partitions(folder, checkpoint, survey, placed, options)
+    manifest = Manifest(
+        written_by=f"hsvt-deploy {version('hsvt-deploy')}",
+        spec=checkpoint.spec,
+        architecture=checkpoint.model.config.model_dump(),
+        checkpoint=_CHECKPOINT_FILE,
+        whole_model=_WHOLE_MODEL_FILE if options.writes_onnx else None,
+        lacks=("onnx",) * (not options.writes_onnx) + ("nir",) * (not options.writes_nir),  # type: ignore[arg-type]
+        partitions=(*(partition for pair in zip(ann, snn, strict=False) for partition in pair), ann[-1]),
+        circuits=tuple(circuits),
+    )
+    write_manifest(folder, manifest)
+    bundle = open_bundle(folder)
+    if faults := find_faults(bundle):
+        raise AgreementError(f"{checkpoint_path}: the export disagrees with the checkpoint: {faults[0]}")
+    return bundle
+
+
+def _snn_partitions(
+    folder: Path, checkpoint: Checkpoint, survey: Survey, placed: list[Circuit], options: ExportOptions
+) -> list[SnnPartition]:
+    calls, partitions = {call.name: call for call in survey.calls}, []
+    for circuit in placed:
+        file = f"snn/{circuit.name}.nir" if options.writes_nir else None
+        if file:
+            (folder / file).parent.mkdir(exist_ok=True)
+            nir.write(folder / file, circuit_to_nir(calls[circuit.name], checkpoint.spec.window_us / 1e6))
+        partitions.append(SnnPartition(name=circuit.name, file=file, input=circuit.input, output=circuit.output))
+    return partitions
+
+
+def _ann_partitions(
+    folder: Path, checkpoint: Checkpoint, survey: Survey, placed: list[Circuit], options: ExportOptions
+) -> list[AnnPartition]:
+    """One before each placed circuit and one after the last. Circuits that are not placed stay inside them."""
+    macs: list[Counter[str]] = [Counter()]
+    for call in survey.calls:
+        macs[-1] += call.macs_before
+        if any(circuit.name == call.name for circuit in placed):
+            macs.append(Counter())
+        else:
+            macs[-1]["snn"] += call.macs
+    macs[-1] += survey.macs_after
+    partitions = [AnnPartition(name=f"ann{number}", file=None, macs=own) for number, own in enumerate(macs)]
+    if not options.writes_onnx:
+        return partitions
+
+    whole = model_to_onnx(checkpoint.model, survey, checkpoint.spec.input_size)
+    onnx.save(whole, folder / _WHOLE_MODEL_FILE)
+    (folder / "ann").mkdir()
+    for number, piece in enumerate(cut_around(whole, [(circuit.input, circuit.output) for circuit in placed])):
+        file = f"ann/{partitions[number].name}.onnx"
+        onnx.save(piece, folder / file)
+        inputs, outputs = (tuple(port.name for port in ports) for ports in (piece.graph.input, piece.graph.output))
+        partitions[number] = partitions[number].model_copy(update={"file": file, "inputs": inputs, "outputs": outputs})
+    return partitions

@@ -1,0 +1,81 @@
+"""A circuit as a standard NIR graph that stock tools read correctly."""
+
+import nir
+import numpy as np
+
+from hsvt_deploy.bundle.manifest import Circuit, Layer
+from hsvt_deploy.model.neurons import Neurons, Synapses, SynapticFilter
+from hsvt_deploy.model.survey import CircuitCall
+
+
+def circuit_to_nir(call: CircuitCall, dt: float) -> nir.NIRGraph:
+    """`dt` is the window in seconds. Layers keep their names as nodes."""
+    _, height, width, channels = call.input_shape
+    nodes: dict[str, nir.NIRNode] = {"input": nir.Input(np.array([channels, height, width]))}
+    edges, previous = [], "input"
+    for name, layer in call.circuit.named_children():
+        edges.append((previous, name))
+        previous = name
+        if isinstance(layer, Synapses):
+            nodes[name] = _convolution(layer, height, width)
+            channels = layer.linear.out_features
+        elif isinstance(layer, SynapticFilter):
+            ones = np.ones((channels, height, width), np.float32)
+            nodes[name] = nir.LI(tau=ones * (dt / (1 - layer.beta)), r=ones, v_leak=0 * ones)
+        elif isinstance(layer, Neurons):
+            nodes[name] = _neurons(layer, (channels, height, width), dt)
+            if layer.feedback is not None:
+                nodes[f"{name}_feedback"] = _convolution(layer.feedback, height, width)
+                edges += [(name, f"{name}_feedback"), (f"{name}_feedback", name)]
+        else:
+            raise TypeError(f"{call.name}.{name}: a {type(layer).__name__} has no NIR form")
+    nodes["output"] = nir.Output(np.array([channels, height, width]))
+    # Last, because nirtorch 2.6 returns whichever node it ran last.
+    edges.append((previous, "output"))
+    return nir.NIRGraph(nodes, edges, metadata={"dt": dt})
+
+
+def describe_circuit(call: CircuitCall) -> Circuit:
+    """What the manifest must say of a circuit to compare its spikes and count its operations."""
+    _, height, width, channels = call.input_shape
+    children = list(call.circuit.named_children())
+    layers = []
+    for (name, layer), (_, following) in zip(children, [*children[1:], ("", None)], strict=True):
+        shape = (height, width, channels)
+        if isinstance(layer, Synapses):
+            channels = layer.linear.out_features
+        elif isinstance(layer, Neurons):
+            targets = [synapses for synapses in (following, layer.feedback) if isinstance(synapses, Synapses)]
+            fan_out = sum(synapses.linear.out_features for synapses in targets)
+            threshold, scale = layer.config.threshold, _potential_scale(layer)
+            layers.append(Layer(name=name, shape=shape, threshold=threshold, potential_scale=scale, fan_out=fan_out))
+        else:
+            layers.append(Layer(name=name, shape=shape, threshold=None, potential_scale=1, fan_out=0))
+    return Circuit(
+        name=call.name,
+        input_shape=(height, width, call.input_shape[3]),
+        output_shape=(height, width, channels),
+        layers=tuple(layers),
+        dense_macs=call.macs,
+        graded_macs=call.macs - sum(height * width * layer.shape[2] * layer.fan_out for layer in layers),
+    )
+
+
+def _potential_scale(neurons: Neurons) -> float:
+    """NIR's LIF takes its input times r * (1 - beta). Norse ignores r, so r is 1 and the threshold shrinks instead."""
+    return 1 - neurons.config.beta if neurons.config.neuron == "lif" else 1.0
+
+
+def _neurons(neurons: Neurons, shape: tuple[int, int, int], dt: float) -> nir.NIRNode:
+    ones, config = np.ones(shape, np.float32), neurons.config
+    threshold = ones * (config.threshold * _potential_scale(neurons))
+    if config.neuron == "if":
+        # NIR's IF adds dt * r * I and Norse's adds I: both agree at r = 1 / dt.
+        return nir.IF(r=ones / dt, v_threshold=threshold, v_reset=0 * ones)
+    tau = ones * (dt / (1 - config.beta))
+    return nir.LIF(tau=tau, r=ones, v_leak=0 * ones, v_threshold=threshold, v_reset=0 * ones)
+
+
+def _convolution(synapses: Synapses, height: int, width: int) -> nir.Conv2d:
+    weight, bias = (tensor.detach().numpy() for tensor in synapses.folded())
+    return nir.Conv2d((height, width), weight[:, :, None, None], stride=1, padding=0, dilation=1, groups=1, bias=bias)

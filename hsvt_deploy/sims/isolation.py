@@ -1,0 +1,172 @@
+"""Running every partition on the reference's input, where rounding cannot pile up.
+
+A partition carries its own state, so that losing it shows. It is handed the reference's state
+again after a spike flips, and every few frames, before rounding in the potentials can grow.
+"""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from hsvt_deploy.analysis.agreement import CircuitAgreement, Moment, ValueAgreement, spike_mismatch
+from hsvt_deploy.analysis.tolerance import Tolerance
+from hsvt_deploy.bundle.folder import Bundle
+from hsvt_deploy.bundle.manifest import PREDICTIONS, Circuit
+from hsvt_deploy.errors import InputError, reading
+from hsvt_deploy.sims.onnx_session import OnnxSession, check_shapes
+from hsvt_deploy.sims.reference import Trace
+from hsvt_deploy.sims.runs import border_shapes, spikes_in_state
+from hsvt_deploy.sims.simulator import LayerState, Simulator
+
+_FRAMES_BETWEEN_RESTORES = 16
+_COMPUTED = "computed."
+
+
+class Isolation(ABC):
+    def __init__(self, circuits: list[Circuit], tolerance: Tolerance) -> None:
+        self.tolerance = tolerance
+        self.circuits = {circuit.name: CircuitAgreement(circuit, tolerance) for circuit in circuits}
+
+    @abstractmethod
+    def step(self, trace: Trace, moment: Moment) -> None: ...
+
+    @abstractmethod
+    def _restore(self, circuit: Circuit, trace: Trace) -> bool:
+        """Give a circuit the reference's state. False if that cannot be done."""
+
+    def reset(self) -> None:
+        for agreement in self.circuits.values():
+            agreement.diverged[...] = False
+
+    def spike_mismatch(self) -> float | None:
+        return spike_mismatch(list(self.circuits.values()))
+
+    def faults(self) -> list[str]:
+        faults = [fault for agreement in self.circuits.values() for fault in agreement.faults()]
+        mismatch = self.spike_mismatch() or 0
+        if mismatch > self.tolerance.spike_mismatch:
+            worst = max(self.circuits, key=lambda name: self.circuits[name].flipped)
+            faults.append(
+                f"{mismatch:.2g} of the spikes differ in isolation, most in {worst} "
+                f"(allowed: {self.tolerance.spike_mismatch:g})"
+            )
+        return faults
+
+    def _compare(
+        self, name: str, spikes: dict[str, np.ndarray], output: np.ndarray, trace: Trace, moment: Moment
+    ) -> None:
+        agreement = self.circuits[name]
+        circuit, flipped_before = agreement.circuit, agreement.flipped
+        for layer in circuit.layers:
+            if layer.threshold is not None:
+                agreement.compare_layer(layer, spikes[layer.name], trace.state[circuit.state_name(layer)][0], moment)
+        agreement.compare_output(output, trace.tensors[circuit.output][0], moment)
+        due = agreement.flipped > flipped_before or (moment.frame + 1) % _FRAMES_BETWEEN_RESTORES == 0
+        if due and self._restore(circuit, trace):
+            agreement.diverged[...] = False
+
+
+class SimulatorIsolation(Isolation):
+    """The SNN partitions on one kind of simulator."""
+
+    def __init__(self, bundle: Bundle, simulators: dict[str, Simulator], tolerance: Tolerance) -> None:
+        super().__init__([bundle.manifest.circuit(name) for name in simulators], tolerance)
+        self._simulators = simulators
+
+    def step(self, trace: Trace, moment: Moment) -> None:
+        for name, simulator in self._simulators.items():
+            output = simulator.step(trace.tensors[self.circuits[name].circuit.input][0])
+            self._compare(name, simulator.spikes(), output, trace, moment)
+
+    def reset(self) -> None:
+        super().reset()
+        for simulator in self._simulators.values():
+            simulator.reset()
+
+    def _restore(self, circuit: Circuit, trace: Trace) -> bool:
+        state = {}
+        for layer in circuit.layers:
+            potential = trace.state[circuit.state_name(layer)][0] * np.float32(layer.potential_scale)
+            fired = trace.spikes[circuit.name].get(layer.name)
+            state[layer.name] = (
+                LayerState(potential, potential) if fired is None else LayerState(potential * ~fired, fired)
+            )
+        return self._simulators[circuit.name].load_state(state)
+
+
+class OnnxIsolation(Isolation):
+    """ONNX files in running order, opened at every circuit's borders to take the reference's tensors there."""
+
+    def __init__(
+        self, bundle: Bundle, files: list[str | None], state_shapes: dict[str, tuple[int, ...]], tolerance: Tolerance
+    ) -> None:
+        shapes = border_shapes(bundle.manifest)
+        self._sessions = [OnnxSession(path, _opened(path, shapes)) for path in map(bundle.path, files)]
+        self._owners: dict[str, OnnxSession] = {}
+        for session in self._sessions:
+            check_shapes(session.path, {name: array.shape for name, array in session.state.items()}, state_shapes)
+            for circuit in bundle.manifest.circuits:
+                if _COMPUTED + circuit.output in session.outputs:
+                    self._owners[circuit.name] = session
+                    for name in sorted({circuit.state_name(layer) for layer in circuit.layers} - session.state.keys()):
+                        raise InputError(f"{session.path}: does not fit the bundle; it has no input {name}")
+        super().__init__([bundle.manifest.circuit(name) for name in self._owners], tolerance)
+        self._dense_ends = [circuit.input for circuit in bundle.manifest.circuits] + [PREDICTIONS]
+        self._values: dict[tuple[str, str], ValueAgreement] = {}
+
+    def step(self, trace: Trace, moment: Moment) -> None:
+        tensors = dict(trace.tensors)
+        for session in self._sessions:
+            results = session.step(tensors)
+            tensors = results | tensors  # where the reference has a tensor, it stays
+            for name in self._dense_ends:
+                computed = results.get(_COMPUTED + name, results.get(name))
+                if computed is not None:
+                    self._compare_dense(session.path, name, computed, trace.tensors[name], moment)
+        for name, session in self._owners.items():
+            circuit = self.circuits[name].circuit
+            output = tensors[_COMPUTED + circuit.output][0]
+            self._compare(name, spikes_in_state(circuit, session.state), output, trace, moment)
+
+    def _compare_dense(self, path: Path, name: str, found: np.ndarray, expected: np.ndarray, moment: Moment) -> None:
+        check_shapes(path, {name: found.shape}, {name: expected.shape})
+        # Positions in pixels would drown any error in the probabilities.
+        parts = {"boxes": slice(4), "objectness": slice(4, 5), "classes": slice(5, None)}
+        for part, columns in (parts if name == PREDICTIONS else {name: slice(None)}).items():
+            agreement = self._values.setdefault((path.name, part), ValueAgreement())
+            agreement.compare(found[..., columns], expected[..., columns], moment)
+
+    def reset(self) -> None:
+        super().reset()
+        for session in self._sessions:
+            session.reset()
+
+    def faults(self) -> list[str]:
+        dense = (value.faults(f"{file}, tensor {name}", self.tolerance) for (file, name), value in self._values.items())
+        return [fault for faults in dense for fault in faults] + super().faults()
+
+    def _restore(self, circuit: Circuit, trace: Trace) -> bool:
+        names = map(circuit.state_name, circuit.layers)
+        self._owners[circuit.name].state |= {name: trace.state[name] for name in names}
+        return True
+
+
+def _opened(path: Path, borders: dict[str, tuple[int, ...]]) -> bytes:
+    """The model with each border that it computes split into an output `computed.NAME` and an input `NAME`."""
+
+    def port(name: str, shape: tuple[int, ...]) -> onnx.ValueInfoProto:
+        return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+
+    with reading(path, "ONNX model"):
+        model = onnx.load(path)
+    graph = model.graph
+    used = {name for node in graph.node for name in node.input}
+    for node in graph.node:
+        name = node.output[0]
+        if name in borders and name in used:
+            node.output[0] = _COMPUTED + name
+            graph.input.append(port(name, borders[name]))
+            graph.output.append(port(_COMPUTED + name, borders[name]))
+    return model.SerializeToString()

@@ -1,0 +1,83 @@
+"""Norse's own cells, wired by us.
+
+`norse.torch.from_nir` runs the graphs that we export correctly. On others it silently ignores `r` and
+`v_reset`, skips nodes, and can lose a branch (Norse 1.1, nirtorch 2.6), so it is not used here.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hsvt_deploy.sims.network import Node
+from hsvt_deploy.sims.operations import Convolution, Neurons
+from hsvt_deploy.sims.simulator import Layer
+from hsvt_deploy.sims.torch_nodes import TorchNodes, to_tensor
+
+with warnings.catch_warnings(action="ignore"):  # torch deprecates the TorchScript that Norse declares at import
+    from norse.torch.functional.iaf import IAFFeedForwardState, IAFParameters
+    from norse.torch.functional.leaky_integrator_box import LIBoxParameters, LIBoxState
+    from norse.torch.functional.lif_box import LIFBoxFeedForwardState, LIFBoxParameters
+    from norse.torch.module.iaf import IAFCell
+    from norse.torch.module.leaky_integrator_box import LIBoxCell
+    from norse.torch.module.lif_box import LIFBoxCell
+
+
+class _NorseNeurons(Layer[Tensor]):
+    _state: Any
+    _synapse_state: Any
+
+    def __init__(self, neurons: Neurons, dt: float) -> None:
+        self._rest, reset = to_tensor(neurons.rest), to_tensor(neurons.reset)
+        rate, gain = 1 - neurons.decay, neurons.gain
+        self._synapse = None
+        if neurons.current_decay is not None:
+            self._synapse = LIBoxCell(LIBoxParameters(to_tensor((1 - neurons.current_decay) / dt)), dt=dt)
+            gain = gain / (1 - neurons.current_decay)
+        if neurons.threshold is None:
+            self._cell, self._state_type = (
+                LIBoxCell(LIBoxParameters(to_tensor(rate / dt), self._rest), dt=dt),
+                LIBoxState,
+            )
+        elif rate.any():
+            parameters = LIFBoxParameters(to_tensor(rate / dt), self._rest, to_tensor(neurons.threshold), reset)
+            self._cell, self._state_type = LIFBoxCell(parameters, dt=dt), LIFBoxFeedForwardState
+        else:
+            self._cell = IAFCell(IAFParameters(to_tensor(neurons.threshold), reset), dt=dt)
+            self._state_type, rate = IAFFeedForwardState, np.array(1.0)
+        # Norse's cells have no resistance, so it scales their input.
+        resistance = to_tensor(gain / rate)
+        self._resistance = None if (resistance == 1).all() else resistance
+        self.load(None)
+
+    def __call__(self, current: Tensor) -> Tensor:
+        if self._synapse is not None:
+            current, self._synapse_state = self._synapse(current, self._synapse_state)
+        output, self._state = self._cell(
+            current if self._resistance is None else self._resistance * current, self._state
+        )
+        return output
+
+    def load(self, potential: np.ndarray | None) -> None:
+        self._state = self._state_type(self._rest if potential is None else to_tensor(potential))
+        self._synapse_state = LIBoxState(torch.zeros(()))
+
+
+class NorseSimulator(TorchNodes):
+    def synapses(self, node: Node, convolution: Convolution) -> Callable[[Tensor], Tensor]:
+        return partial(
+            functional.conv2d,
+            weight=torch.from_numpy(convolution.weight),
+            bias=torch.from_numpy(convolution.bias),
+            stride=convolution.stride,
+            padding=convolution.padding,
+            dilation=convolution.dilation,
+        )
+
+    def neurons(self, node: Node, neurons: Neurons) -> Layer[Tensor]:
+        return _NorseNeurons(neurons, self.network.dt)

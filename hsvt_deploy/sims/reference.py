@@ -1,0 +1,88 @@
+"""The reference run: the checkpoint in plain eager snnTorch. No other run touches the model's code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hsvt_deploy.bundle.folder import Bundle
+from hsvt_deploy.bundle.manifest import HISTOGRAM, PREDICTIONS, STATE_PREFIX
+from hsvt_deploy.errors import InputError
+from hsvt_deploy.events.histogram import Histogram
+from hsvt_deploy.model.checkpoint import load_checkpoint
+from hsvt_deploy.model.memory import State
+from hsvt_deploy.model.survey import survey_model
+from hsvt_deploy.sims.onnx_session import Tensors, check_shapes
+from hsvt_deploy.sims.runs import Run, Spikes, spikes_in_state
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One step of the reference, under the bundle's names."""
+
+    tensors: Tensors
+    """The histogram, both ends of every circuit, and the predictions."""
+    state: Tensors
+    """After the step."""
+    spikes: Spikes
+    """Of every circuit."""
+
+
+class ReferenceRun(Run):
+    _state: State
+
+    def __init__(self, bundle: Bundle) -> None:
+        path = bundle.path(bundle.manifest.checkpoint)
+        checkpoint = load_checkpoint(path)
+        if checkpoint.spec != bundle.manifest.spec:
+            raise InputError(f"{path}: does not fit the bundle; its sensor, window or classes are not the manifest's")
+        self._model, self._manifest = checkpoint.model, bundle.manifest
+        survey = survey_model(self._model, checkpoint.spec.input_size)
+        if [call.name for call in survey.calls] != [circuit.name for circuit in self._manifest.circuits]:
+            raise InputError(f"{path}: does not fit the bundle; its spiking circuits are not the manifest's")
+        self.state_shapes = {STATE_PREFIX + key: tuple(tensor.shape) for key, tensor in survey.zero_state.items()}
+        for circuit in self._manifest.circuits:
+            stated = {circuit.state_name(layer): (1, *layer.shape) for layer in circuit.layers}
+            check_shapes(path, {name: self.state_shapes.get(name, ()) for name in stated}, dict(stated))
+        self._circuits = {call.circuit: self._manifest.circuit(call.name) for call in survey.calls}
+        self.reset()
+
+    @torch.no_grad()
+    def step(self, histogram: Histogram) -> np.ndarray:
+        predictions, self._state = self._model(torch.from_numpy(histogram)[None].float(), self._state)
+        return predictions.decoded()[0].numpy()
+
+    def traced_step(self, histogram: Histogram) -> Trace:
+        tensors = {HISTOGRAM: histogram[None].astype(np.float32)}
+        with self._recording_into(tensors):
+            tensors[PREDICTIONS] = self.step(histogram)[None]
+        return Trace(tensors, self._named_state(), self.spikes())
+
+    def spikes(self) -> Spikes:
+        state = self._named_state()
+        return {circuit.name: spikes_in_state(circuit, state) for circuit in self._manifest.circuits}
+
+    def reset(self) -> None:
+        self._state = {}
+
+    def _named_state(self) -> Tensors:
+        return {STATE_PREFIX + key: tensor.numpy() for key, tensor in self._state.items()}
+
+    @contextmanager
+    def _recording_into(self, tensors: Tensors) -> Iterator[None]:
+        def record(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+            circuit = self._circuits[module]  # type: ignore[index]
+            tensors[circuit.input], tensors[circuit.output] = (
+                inputs[0].contiguous().numpy(),
+                output.contiguous().numpy(),
+            )
+
+        hooks = [module.register_forward_hook(record) for module in self._circuits]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()

@@ -1,0 +1,36 @@
+"""The simulators by name, each with the agreement that a sound run of it reaches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from hsvt_deploy.analysis.tolerance import Tolerance
+from hsvt_deploy.errors import InputError
+
+if TYPE_CHECKING:
+    from hsvt_deploy.sims.network import Network
+    from hsvt_deploy.sims.simulator import Simulator
+
+
+@dataclass(frozen=True)
+class SimulatorKind:
+    location: str
+    """`module:class`. Imported when it is asked for, so that `native` never loads torch."""
+    tolerance: Tolerance = field(default_factory=Tolerance)
+
+    def load(self) -> "Callable[[Network], Simulator]":
+        module, name = self.location.split(":")
+        return getattr(import_module(module), name)
+
+
+SIMULATORS = {
+    "native": SimulatorKind("hsvt_deploy.sims.native:NativeSimulator"),
+    "norse": SimulatorKind("hsvt_deploy.sims.norse:NorseSimulator"),
+}
+
+
+def simulator_kind(name: str) -> SimulatorKind:
+    if name not in SIMULATORS:
+        raise InputError(f"option sim: {name!r} is none of {', '.join(SIMULATORS)}")
+    return SIMULATORS[name]
