@@ -1,6 +1,5 @@
 """The `hsvt` commands. Each calls one function of `hsvt_deploy` and prints its result."""
 
-import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import hsvt_deploy
-from hsvt_deploy.cli.plumbing import PATH, VALIDATION_FAILED, Command, json_flag
+from hsvt_deploy.cli import recording_commands
+from hsvt_deploy.cli.plumbing import PATH, VALIDATION_FAILED, Command, echo_facts, json_flag
 
 if TYPE_CHECKING:
     from hsvt_deploy.analysis.report import Report
@@ -24,6 +24,8 @@ def hsvt() -> None:
 
 
 hsvt.command_class = Command
+for command in recording_commands.COMMANDS:
+    hsvt.add_command(command)
 
 
 @hsvt.command()
@@ -73,30 +75,7 @@ def cosim(bundle: Path, data: Path, as_json: bool, config: Path | None, **option
 @json_flag
 def score(labels: Path, detections: Path, protocol: str, as_json: bool) -> None:
     """Score DETECTIONS against LABELS: two box files or two folders."""
-    _print_facts(hsvt_deploy.score(labels, detections, protocol).model_dump(mode="json"), as_json)
-
-
-@hsvt.command()
-@click.argument("path", type=PATH, required=False)
-@click.option("--size", metavar="[tiny|small|base]", help="Describe this architecture at 304x240 with two classes.")
-@json_flag
-def inspect(path: Path | None, size: str | None, as_json: bool) -> None:
-    """Describe a recording, label file, checkpoint or bundle."""
-    if path and not size:
-        _print_facts(hsvt_deploy.inspect(path), as_json)
-    elif size and not path:
-        _print_facts(hsvt_deploy.inspect_architecture(size), as_json)
-    else:
-        raise click.UsageError("give either PATH or --size")
-
-
-def _print_facts(facts: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        click.echo(json.dumps(facts, indent=1))
-    else:
-        from hsvt_deploy.cli.printing import print_facts
-
-        print_facts(facts)
+    echo_facts(hsvt_deploy.score(labels, detections, protocol).model_dump(mode="json"), as_json)
 
 
 def _finish(report: "Report", folder: Path, as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """What all commands share: flags made from option records, and exit statuses."""
 
+import json
 import signal
 import sys
 from collections.abc import Iterator
@@ -53,6 +54,15 @@ class Command(click.Command):
             ctx.exit(128 + signal.SIGINT)  # click's own 1 would read as a failed validation
         finally:
             signal.signal(signal.SIGTERM, previous)
+
+
+def echo_facts(facts: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(facts, indent=1))
+    else:
+        from hsvt_deploy.cli.printing import print_facts
+
+        print_facts(facts)
 
 
 def _flags(record: Any) -> Iterator[click.Option]:

@@ -1,7 +1,8 @@
 """Ways to run a bundle from its own files: all in ONNX, or with its SNN partitions on a simulator."""
 
 from abc import ABC, abstractmethod
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -131,6 +132,16 @@ class HybridRun(Run):
     def saturations(self) -> int | None:
         counts = [count for simulator in self.simulators.values() if (count := simulator.saturations()) is not None]
         return sum(counts) if counts else None
+
+
+@contextmanager
+def open_run(bundle: Bundle, sim: str = "native", device: str = "auto") -> Iterator[Run]:
+    """The detector with its SNN partitions on the simulator `sim` or, for "onnx", all in ONNX Runtime."""
+    if sim.lower() == "onnx":
+        yield WholeOnnxRun(bundle)
+        return
+    with ExitStack() as stack:
+        yield HybridRun(bundle, start_simulators(sim.lower(), read_networks(bundle), stack))
 
 
 def _check_ports(session: OnnxSession, partition: AnnPartition) -> None:
