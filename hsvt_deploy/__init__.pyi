@@ -2,9 +2,15 @@ from .analysis.report import read_report as read_report
 from .analysis.scoring import score as score
 from .bundle.folder import open_bundle as open_bundle
 from .demonstration import demo as demo
+from .detection.detecting import detect as detect
+from .detection.detector import open_detector as open_detector
 from .errors import AgreementError as AgreementError
 from .errors import InputError as InputError
+from .events.conversion.converting import convert as convert
+from .events.formats import open_recording as open_recording
+from .events.labels import read_boxes as read_boxes
 from .events.scenes import write_scene_dataset as write_scene_dataset
+from .events.transforms import ToHistograms as ToHistograms
 from .export.bundling import export_bundle as export_bundle
 from .inspection import inspect as inspect
 from .inspection import inspect_architecture as inspect_architecture

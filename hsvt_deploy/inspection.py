@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hsvt_deploy.errors import InputError
+from hsvt_deploy.errors import InputError, reading
+from hsvt_deploy.events.formats import TEXT_SUFFIXES, ReadOptions, open_recording
+from hsvt_deploy.events.frame_labels import LabelFormat, read_frame_labels
+from hsvt_deploy.events.labels import is_box_table, read_boxes
+from hsvt_deploy.events.readers.text import holds_events
+from hsvt_deploy.events.stored_array import open_npy
+from hsvt_deploy.events.text_table import TextTable
 from hsvt_deploy.options import gather_options
 from hsvt_deploy.spec import DetectorSpec, Size
 
@@ -18,16 +24,23 @@ GEN1_CLASSES = 2
 # Imports stand inside the functions: only a model needs torch, which takes seconds to load.
 
 
-def inspect(path: str | Path) -> dict[str, Any]:
-    """Describe a recording, a label file, a checkpoint or a bundle. The key `kind` says which it is."""
-    path = Path(path)
+class InspectOptions(ReadOptions):
+    label_format: LabelFormat | None = None
+
+
+def inspect(path: str | Path, **options: Any) -> dict[str, Any]:
+    """Describe a recording, a label file, a checkpoint or a bundle. The key `kind` says which it is.
+
+    `options` are `sensor` and `time_unit` for a recording, and `label_format` for labels in text.
+    """
+    path, settings = Path(path), gather_options(InspectOptions, None, options)
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     if path.is_dir() or path.name == "manifest.json":
         return _bundle(path if path.is_dir() else path.parent)
     if path.suffix.lower() == ".safetensors":
         return _checkpoint(path)
-    return _labels(path) if path.suffix.lower() == ".npy" else _recording(path)
+    return _labels(path, settings.label_format) if _holds_labels(path) else _recording(path, settings)
 
 
 def inspect_architecture(size: str = "tiny", **config: Any) -> dict[str, Any]:
@@ -76,26 +89,45 @@ def _bundle(folder: Path) -> dict[str, Any]:
     }
 
 
-def _labels(path: Path) -> dict[str, Any]:
-    from hsvt_deploy.events.labels import read_boxes
+def _holds_labels(path: Path) -> bool:
+    """Labels share `.npy` and text with events, so the contents decide."""
+    with reading(path, "recording or label file"):
+        if path.suffix.lower() == ".npy":
+            with open_npy(path) as array:
+                return is_box_table(array.dtype)
+        if path.suffix.lower() in TEXT_SUFFIXES:
+            return not holds_events(TextTable(path))
+    return path.suffix.lower() == ".xml"
 
-    boxes = read_boxes(path)
+
+def _labels(path: Path, label_format: str | None) -> dict[str, Any]:
+    if path.suffix.lower() == ".npy":
+        boxes, classes, label_format = read_boxes(path), None, "prophesee"
+        span = dict(zip(("t_first_us", "t_last_us"), _first_and_last(boxes["t"]), strict=True))
+    else:
+        labels = read_frame_labels(path, label_format)
+        boxes, classes, label_format = labels.boxes, labels.classes, labels.format
+        span = dict(zip(("first_frame", "last_frame"), _first_and_last(boxes["t"] + 1), strict=True))
     class_ids, counts = np.unique(boxes["class_id"], return_counts=True)
+    names = [classes[class_id] if classes else str(class_id) for class_id in class_ids]
     return {
         "kind": "labels",
+        "format": label_format,
         "boxes": len(boxes),
         "frames": len(np.unique(boxes["t"])),
-        "t_first_us": int(boxes["t"][0]) if len(boxes) else None,
-        "t_last_us": int(boxes["t"][-1]) if len(boxes) else None,
-        "boxes_by_class": dict(zip(map(str, class_ids), counts.tolist(), strict=True)),
+        **(span if label_format not in ("voc", "yolo") else {}),
+        "boxes_by_class": dict(zip(names, counts.tolist(), strict=True)),
     }
 
 
-def _recording(path: Path) -> dict[str, Any]:
-    from hsvt_deploy.events.formats import open_recording
+def _first_and_last(values: np.ndarray) -> tuple[int | None, int | None]:
+    return (int(values[0]), int(values[-1])) if len(values) else (None, None)
 
-    recording = open_recording(path)
+
+def _recording(path: Path, options: InspectOptions) -> dict[str, Any]:
+    recording = open_recording(path, options.sensor, options.time_unit)
     summary = recording.summary
+    stated_by = "--sensor" if options.sensor else "the file"
     return {
         "kind": "recording",
         "events": summary.events,
@@ -103,5 +135,6 @@ def _recording(path: Path) -> dict[str, Any]:
         "t_first_us": summary.first_us,
         "t_last_us": summary.last_us,
         **(recording.sensor or summary.extent)._asdict(),
-        "size_from": "the file" if recording.sensor else "the events' extent; the file states no sensor",
+        "size_from": stated_by if recording.sensor else "the events' extent; the file states no sensor",
+        **recording.choices,
     }

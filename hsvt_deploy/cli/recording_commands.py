@@ -1,6 +1,7 @@
 """The commands that read recordings."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -8,18 +9,50 @@ import hsvt_deploy
 from hsvt_deploy.cli.plumbing import PATH, Command, echo_facts, json_flag
 
 
+@click.command(cls=Command, options="hsvt_deploy.detection.options:DetectOptions")
+@click.argument("bundle", type=PATH)
+@click.argument("recording", type=PATH)
+@json_flag
+def detect(bundle: Path, recording: Path, as_json: bool, **options: Any) -> None:
+    """Run BUNDLE on RECORDING, and write its boxes and a video."""
+    found = hsvt_deploy.detect(bundle, recording, **options)
+    if as_json:
+        click.echo(found.model_dump_json(indent=1))
+        return
+    click.echo(f"{found.out}: {found.boxes:,} boxes in {found.frames:,} windows, {found.confident_boxes:,} confident.")
+    if found.video:
+        click.echo(f"{found.video}: the events with the confident boxes.")
+
+
+@click.command(cls=Command, options="hsvt_deploy.events.conversion.options:ConvertOptions")
+@click.argument("video", type=PATH)
+@click.argument("labels", type=PATH, required=False)
+def convert(video: Path, labels: Path | None, **options: Any) -> None:
+    """Turn VIDEO, or a folder of videos, into events for training.
+
+    LABELS is a MOT or Le2i file, or a folder with a VOC or YOLO file for each frame. For a folder
+    of videos, labels are found by the videos' names.
+    """
+    for done in hsvt_deploy.convert(video, labels, **options):
+        boxes = f"{done.boxes:,} boxes from {done.labels}" if done.labels else "no labels"
+        click.echo(f"{done.recording}: {done.events:,} events at {done.sensor} from {done.frames:,} frames, {boxes}.")
+
+
 @click.command(cls=Command)
 @click.argument("path", type=PATH, required=False)
 @click.option("--size", metavar="[tiny|small|base]", help="Describe this architecture at 304x240 with two classes.")
+@click.option("--sensor", metavar="WxH", help="The camera's size, where a recording does not state it.")
+@click.option("--time-unit", metavar="[s|ms|us|ns]", help="Of times in text and arrays.")
+@click.option("--label-format", metavar="[mot|le2i|yolo]", help="Of text labels whose columns leave it open.")
 @json_flag
-def inspect(path: Path | None, size: str | None, as_json: bool) -> None:
+def inspect(path: Path | None, size: str | None, as_json: bool, **options: Any) -> None:
     """Describe a recording, label file, checkpoint or bundle."""
     if path and not size:
-        echo_facts(hsvt_deploy.inspect(path), as_json)
+        echo_facts(hsvt_deploy.inspect(path, **options), as_json)
     elif size and not path:
         echo_facts(hsvt_deploy.inspect_architecture(size), as_json)
     else:
         raise click.UsageError("give either PATH or --size")
 
 
-COMMANDS = [inspect]
+COMMANDS = [detect, convert, inspect]

@@ -4,13 +4,15 @@ import json
 from pathlib import Path
 
 from hsvt_deploy.errors import InputError, reading
-from hsvt_deploy.events import prophesee_layout
+from hsvt_deploy.events import pedro_layout, prophesee_layout, rvt_layout
 from hsvt_deploy.events.footage import Source
 
 CLASS_NAMES_FILE = "label_map_dictionary.json"
 """Prophesee's `{"0": "pedestrian", ...}`, in the dataset's top folder."""
 
-_LAYOUTS = (prophesee_layout.find_sources,)
+SPLITS = ("train", "val", "test")
+
+_LAYOUTS = (rvt_layout.find_sources, pedro_layout.find_sources, prophesee_layout.find_sources)
 
 
 def find_sources(path: Path) -> list[Source]:
@@ -18,13 +20,16 @@ def find_sources(path: Path) -> list[Source]:
     if not path.exists():
         raise InputError(f"{path}: no such recording or folder")
     if path.is_file():
-        return [prophesee_layout.single_source(path)]
+        return [pedro_layout.single_source(path) or prophesee_layout.single_source(path)]
     for find in _LAYOUTS:
         if sources := find(path):
             return sources
-    if splits := [name for name in ("train", "val", "test") if split_folder(path, name)]:
+    if splits := [name for name in SPLITS if split_folder(path, name)]:
         raise InputError(f"{path}: holds splits, not recordings; name one, such as {split_folder(path, splits[-1])}")
-    raise InputError(f"{path}: holds no recordings (expected NAME_td.dat beside NAME_bbox.npy)")
+    raise InputError(
+        f"{path}: holds no recordings (expected NAME_td.dat beside NAME_bbox.npy, RVT's preprocessed folders "
+        "or PEDRo's samples)"
+    )
 
 
 def split_folder(dataset: Path, split: str) -> Path | None:
@@ -36,10 +41,14 @@ def split_folder(dataset: Path, split: str) -> Path | None:
     return None
 
 
+def write_class_names(dataset: Path, classes: tuple[str, ...]) -> None:
+    (dataset / CLASS_NAMES_FILE).write_text(json.dumps(dict(enumerate(classes))))
+
+
 def stated_classes(dataset: Path) -> tuple[str, ...] | None:
     path = dataset / CLASS_NAMES_FILE
     if not path.exists():
-        return None
+        return pedro_layout.stated_classes(dataset)
     with reading(path, "map from class ids 0, 1, ... to names"):
         names = json.loads(path.read_bytes())
         return tuple(str(names[str(class_id)]) for class_id in range(len(names)))

@@ -17,7 +17,7 @@ from hsvt_deploy.spec import DetectorSpec, Size
 MAX_FRAMES = 10_000_000
 """Per recording: 139 hours of 50 ms windows."""
 
-MAX_LABEL_LAG_US = 60_000_000
+MAX_LABEL_LAG_US = 10_000_000
 """Labels further than this from every event are on another clock, or the recording was cut short."""
 
 
@@ -42,6 +42,10 @@ class Source(ABC):
         """The window, where the files were cut to one."""
         return None
 
+    def _fixed_window_us(self) -> int | None:
+        """The window, where no other can be made from the files."""
+        return self.stored_window_us()
+
     def stored_downsample(self) -> int | None:
         """The downsampling, where the files fix it."""
         return None
@@ -50,7 +54,7 @@ class Source(ABC):
         """The frames that a detector with `spec` would see. Refuses files that do not fit it."""
         for what, stored, wanted in (
             ("sensor", self.stated_sensor(), spec.sensor),
-            ("window in microseconds", self.stored_window_us(), spec.window_us),
+            ("window in microseconds", self._fixed_window_us(), spec.window_us),
             ("downsampling", self.stored_downsample(), spec.downsample),
         ):
             if stored not in (None, wanted):
@@ -82,22 +86,25 @@ class Footage(ABC):
         """Frames `start` to `stop` at the network's input size, read as they are asked for."""
 
 
+def frame_ends_us(recording: Recording, window_us: int, labels: Boxes | None) -> np.ndarray:
+    """When each window of a recording ends: on its labels' times, if it has any."""
+    first_us, last_us = recording.span_us
+    times_us = _label_times_us(labels)
+    if (last_us - first_us) // window_us > MAX_FRAMES:
+        raise InputError(f"{recording.path}: times from {first_us} to {last_us} us make over {MAX_FRAMES:,} windows")
+    if len(times_us) and (times_us[0] < first_us - MAX_LABEL_LAG_US or times_us[-1] > last_us + MAX_LABEL_LAG_US):
+        raise InputError(
+            f"{recording.path}: events run from {first_us} to {last_us} us, but labels from {times_us[0]} to "
+            f"{times_us[-1]} us; the recording is truncated or the labels are on another clock"
+        )
+    return window_ends_us((first_us, last_us), window_us, times_us)
+
+
 class EventFootage(Footage):
     """Frames cut from raw events."""
 
     def __init__(self, recording: Recording, spec: DetectorSpec, labels: Boxes | None) -> None:
-        first_us, last_us = recording.span_us
-        times_us = _label_times_us(labels)
-        if (last_us - first_us) // spec.window_us > MAX_FRAMES:
-            raise InputError(
-                f"{recording.path}: times from {first_us} to {last_us} us make more than {MAX_FRAMES:,} windows"
-            )
-        if len(times_us) and (times_us[0] < first_us - MAX_LABEL_LAG_US or times_us[-1] > last_us + MAX_LABEL_LAG_US):
-            raise InputError(
-                f"{recording.path}: events run from {first_us} to {last_us} us, but labels from {times_us[0]} to "
-                f"{times_us[-1]} us; the recording is truncated or the labels are on another clock"
-            )
-        super().__init__(window_ends_us(recording.span_us, spec.window_us, times_us), labels)
+        super().__init__(frame_ends_us(recording, spec.window_us, labels), labels)
         self._recording, self._spec = recording, spec
 
     def histograms(self, start: int = 0, stop: int | None = None) -> Iterator[Histogram]:

@@ -4,7 +4,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from hsvt_deploy.events.recording import Events
+from hsvt_deploy.events.event_array import Events
 from hsvt_deploy.spec import HISTOGRAM_CHANNELS, TIME_BINS, Size
 
 MAX_COUNT = 10
@@ -16,12 +16,25 @@ Histogram = NDArray[np.uint8]
 def stacked_histogram(events: Events, sensor: Size) -> Histogram:
     """Count events in ten bins that span the first to the last event. Counts stop at ten."""
     histogram = np.zeros((HISTOGRAM_CHANNELS, sensor.height, sensor.width), np.uint8)
-    if len(events):
-        stray = _count(events["t"], events["x"], events["y"], events["p"], histogram)
-        if stray >= 0:
-            event = events[stray]
-            raise ValueError(f"the event at x={event['x']}, y={event['y']}, t={event['t']} us is outside {sensor}")
+    count_into(histogram, events)
     return histogram
+
+
+def count_into(histogram: Histogram, events: Events) -> None:
+    """Raises ValueError for an event outside the histogram."""
+    if len(events) and (stray := _count(events["t"], events["x"], events["y"], events["p"], histogram)) >= 0:
+        event, sensor = events[stray], Size(histogram.shape[2], histogram.shape[1])
+        raise ValueError(f"the event at x={event['x']}, y={event['y']}, t={event['t']} us is outside {sensor}")
+
+
+def resampled(histogram: Histogram, scale: float, size: Size) -> Histogram:
+    """Scaled into the top left of a frame of `size`. Each pixel takes its nearest, so counts stay one pixel's."""
+    _, height, width = histogram.shape
+    rows, columns = (((np.arange(side) + 0.5) / scale).astype(np.intp) for side in (size.height, size.width))
+    rows, columns = rows[rows < height], columns[columns < width]
+    frame = np.zeros((HISTOGRAM_CHANNELS, size.height, size.width), np.uint8)
+    frame[:, : len(rows), : len(columns)] = histogram.take(rows, axis=1).take(columns, axis=2)
+    return frame
 
 
 def downsampled(histogram: Histogram, factor: int) -> Histogram:

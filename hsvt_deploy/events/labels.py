@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hsvt_deploy.errors import InputError, reading
+from hsvt_deploy.events.stored_array import open_npy
 from hsvt_deploy.spec import MAX_CLASSES, Size
 
 BOX_DTYPE = np.dtype(
@@ -27,6 +28,7 @@ BOX_DTYPE = np.dtype(
 
 Boxes = NDArray[np.void]
 
+_HEADER_BYTES = 256
 _OLD_FIELD_NAMES = {"ts": "t", "confidence": "class_confidence"}
 _REQUIRED_FIELDS = ("t", "x", "y", "w", "h", "class_id")
 
@@ -34,8 +36,12 @@ _REQUIRED_FIELDS = ("t", "x", "y", "w", "h", "class_id")
 def read_boxes(path: str | Path) -> Boxes:
     """A Prophesee `_bbox.npy`, old or new, in time order."""
     path = Path(path)
-    with reading(path, "box file"), path.open("rb") as file:
-        return as_boxes(np.lib.format.read_array(file, allow_pickle=False))
+    with reading(path, "box file"), open_npy(path) as table:
+        return as_boxes(np.asarray(table))
+
+
+def is_box_table(dtype: np.dtype) -> bool:
+    return {"w", "h"} <= set(dtype.names or ())
 
 
 def as_boxes(table: np.ndarray) -> Boxes:
@@ -51,6 +57,8 @@ def as_boxes(table: np.ndarray) -> Boxes:
         if name in ("t", "w", "h", "class_id") and (columns[name] < 0).any():
             raise ValueError(f"{name} holds a negative value")
         boxes[name] = columns[name]
+    if (boxes["t"] != columns["t"]).any() or (boxes["t"] >> 62).any():
+        raise ValueError("t must be a whole number of microseconds")
     if (boxes["class_id"] != columns["class_id"]).any():
         raise ValueError(f"class_id must be a whole number below {MAX_CLASSES}")
     return boxes[np.argsort(boxes["t"], kind="stable")]
@@ -58,16 +66,27 @@ def as_boxes(table: np.ndarray) -> Boxes:
 
 @contextmanager
 def box_writer(path: Path) -> Iterator[Callable[[Boxes], object]]:
-    """Yield a function that appends boxes to a `.npy` file, so that they need not be held in memory."""
-    header = np.lib.format.header_data_from_array_1_0(np.empty(0, BOX_DTYPE))
+    """Yield a function that appends detections to a `.npy` file, so that they need not be held in memory."""
     with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        start = file.tell()
+        file.write(_header(0))
         yield lambda boxes: file.write(boxes.tobytes())
-        # NumPy pads the header so that a longer first axis fits in its place.
-        header["shape"] = ((file.tell() - start) // BOX_DTYPE.itemsize,)
+        count = (file.tell() - _HEADER_BYTES) // BOX_DTYPE.itemsize
         file.seek(0)
-        np.lib.format.write_array_header_1_0(file, header)
+        file.write(_header(count))
+
+
+def holds_our_detections(path: Path) -> bool:
+    """Whether `box_writer` wrote the file, and nobody has saved over it since."""
+    with path.open("rb") as file:
+        return file.read(_HEADER_BYTES) == _header((path.stat().st_size - _HEADER_BYTES) // BOX_DTYPE.itemsize)
+
+
+def _header(count: int) -> bytes:
+    """Detections and labels share a dtype, and `.npy` has no room for a note. So the mark of our files is
+    the order of the header's keys, which the format leaves free and NumPy always sorts."""
+    fields = {"shape": (count,), "fortran_order": False, "descr": BOX_DTYPE.descr}
+    length = _HEADER_BYTES - np.lib.format.MAGIC_LEN - 2
+    return np.lib.format.magic(1, 0) + length.to_bytes(2, "little") + f"{fields!r:{length - 1}}\n".encode()
 
 
 def corners(boxes: Boxes) -> np.ndarray:

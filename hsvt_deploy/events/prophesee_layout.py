@@ -10,6 +10,9 @@ from hsvt_deploy.events.labels import Boxes, read_boxes
 from hsvt_deploy.spec import DetectorSpec, Size
 
 LABEL_ENDING = "_bbox.npy"
+EVENTS_ENDING = "_td.dat"
+
+_CAMERA_SUFFIXES = (".dat", ".raw", ".aedat4")  # other formats may hold anything, so they need `_td` or labels
 
 
 class RawSource(Source):
@@ -40,17 +43,24 @@ def visible_entries(folder: Path) -> list[Path]:
 
 def single_source(path: Path) -> Source:
     name = recording_name(path)
-    return RawSource(name, path, label_files(path.parent).get(name))
+    return RawSource(name, path, label_files(path.parent).get(name) or _dsec_tracks(path))
+
+
+def _dsec_tracks(path: Path) -> Path | None:
+    """DSEC keeps `events/left/events.h5` and `object_detections/left/tracks.npy` in a sequence's folder."""
+    camera = path.absolute().parent
+    tracks = camera.parent.parent / "object_detections" / camera.name / "tracks.npy"
+    return tracks if path.name == "events.h5" and tracks.is_file() else None
 
 
 def find_sources(folder: Path) -> list[Source]:
     labels = label_files(folder)
     recordings: dict[str, Path] = {}
-    for path in visible_entries(folder):
+    readable = [path for path in visible_entries(folder) if path.suffix.lower() in READERS]
+    for path in sorted(readable, key=lambda path: list(READERS).index(path.suffix.lower())):
         name = recording_name(path)
-        belongs = name != path.stem or name in labels or path.suffix.lower() == ".dat"
-        if belongs and path.suffix.lower() in READERS:
+        if name != path.stem or name in labels or path.suffix.lower() in _CAMERA_SUFFIXES:
             recordings.setdefault(name, path)  # a .dat and its converted .h5 are one recording
     for name in sorted(labels.keys() - recordings.keys()):
-        raise InputError(f"{labels[name]}: labels without a recording; {name}_td.dat is missing")
-    return [RawSource(name, path, labels.get(name)) for name, path in recordings.items()]
+        raise InputError(f"{labels[name]}: labels without a recording; {name}{EVENTS_ENDING} is missing")
+    return [RawSource(name, path, labels.get(name)) for name, path in sorted(recordings.items())]

@@ -1,17 +1,16 @@
 """Generated scenes of moving boxes and discs: labelled events that belong to nobody else."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from hsvt_deploy.events.dat import write_dat
-from hsvt_deploy.events.datasets import CLASS_NAMES_FILE
+from hsvt_deploy.events.datasets import write_class_names
+from hsvt_deploy.events.event_array import Events, join_events, make_events
 from hsvt_deploy.events.labels import BOX_DTYPE, Boxes
-from hsvt_deploy.events.prophesee_layout import LABEL_ENDING
-from hsvt_deploy.events.recording import Events, join_events, make_events
+from hsvt_deploy.events.prophesee_layout import EVENTS_ENDING, LABEL_ENDING
+from hsvt_deploy.events.readers.dat import write_dat
 from hsvt_deploy.spec import Size
 
 SCENE_CLASSES = ("box", "disc")
@@ -108,7 +107,7 @@ def write_scene(folder: Path, seed: int, frames: int, sensor: Size = SCENE_SENSO
     """Write one scene in GEN1's layout, and return the recording's path."""
     events, boxes = zip(*generate_scene(seed, frames, sensor), strict=True)
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"scene{seed}_td.dat"
+    path = folder / f"scene{seed}{EVENTS_ENDING}"
     write_dat(path, events, sensor)
     np.save(folder / f"scene{seed}{LABEL_ENDING}", np.concatenate(boxes))
     return path
@@ -119,5 +118,5 @@ def write_scene_dataset(folder: str | Path, train: int, val: int, frames: int, s
     folder = Path(folder)
     for seed in range(train + val):
         write_scene(folder / ("train" if seed < train else "val"), seed, frames, sensor)
-    (folder / CLASS_NAMES_FILE).write_text(json.dumps(dict(enumerate(SCENE_CLASSES))))
+    write_class_names(folder, SCENE_CLASSES)
     return folder

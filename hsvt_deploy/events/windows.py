@@ -1,11 +1,12 @@
 """Cutting a stream of events into the windows that the network steps through."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import numpy as np
 
-from hsvt_deploy.events.recording import EVENT_DTYPE, Events, join_events
+from hsvt_deploy.events.event_array import Events, join_events, split_at
 
 
 def window_ends_us(span_us: tuple[int, int], window_us: int, label_times_us: np.ndarray) -> np.ndarray:
@@ -15,7 +16,7 @@ def window_ends_us(span_us: tuple[int, int], window_us: int, label_times_us: np.
     windows, the one nearest to each step is taken.
     """
     first_us, last_us = span_us
-    anchors = _thin(np.unique(label_times_us).astype(np.int64), window_us) or [(first_us // window_us + 1) * window_us]
+    anchors = _thin(np.unique(label_times_us).astype(np.int64), window_us) or [first_end_us(first_us, window_us)]
     ends = [np.arange(anchors[0] - window_us, first_us, -window_us)[::-1], np.array(anchors[:1])]
     for previous, anchor in pairwise(anchors):
         count = max(round((anchor - previous) / window_us), 1)
@@ -37,18 +38,39 @@ def _thin(times_us: np.ndarray, window_us: int) -> list[int]:
     return kept
 
 
+def first_end_us(first_event_us: int, window_us: int) -> int:
+    """Where the first window of a recording without labels ends."""
+    return (first_event_us // window_us + 1) * window_us
+
+
+class WindowBuffer:
+    """Holds events in time order until the windows that need them have been cut."""
+
+    def __init__(self, window_us: int) -> None:
+        self._window_us = window_us
+        self._chunks: deque[Events] = deque()
+
+    def add(self, chunk: Events) -> None:
+        self._chunks.append(chunk)
+
+    def reaches_past(self, t_us: int) -> bool:
+        return bool(self._chunks) and self._chunks[-1]["t"][-1] > t_us
+
+    def cut(self, end_us: int) -> Events:
+        """The events of [end - window, end]. Both ends are closed, as in RVT. Earlier events are let go."""
+        start_us = end_us - self._window_us
+        while self._chunks and self._chunks[0]["t"][-1] < start_us:
+            self._chunks.popleft()
+        overlapping = takewhile(lambda chunk: chunk["t"][0] <= end_us, self._chunks)
+        parts = [split_at(split_at(chunk, start_us)[1], end_us + 1)[0] for chunk in overlapping]
+        return parts[0] if len(parts) == 1 else join_events(parts)
+
+
 def cut_windows(chunks: Iterator[Events], ends_us: Iterable[int], window_us: int) -> Iterator[Events]:
-    """For each end time T, the events of [T - window, T]. Both ends are closed, as in RVT."""
-    pending = np.empty(0, EVENT_DTYPE)
-    for end_us in ends_us:
-        start_us = end_us - window_us
-        parts = [pending]
-        while not len(parts[-1]) or parts[-1]["t"][-1] <= end_us:
-            chunk = next(chunks, None)
-            if chunk is None:
-                break
-            if chunk["t"][-1] >= start_us:
-                parts.append(chunk)
-        pending = join_events(parts) if len(parts) > 1 else pending
-        pending = pending[np.searchsorted(pending["t"], start_us) :]
-        yield pending[: np.searchsorted(pending["t"], end_us, side="right")]
+    """The events of the window that ends at each time."""
+    buffer = WindowBuffer(window_us)
+    for end_us in map(int, ends_us):
+        while not buffer.reaches_past(end_us) and (chunk := next(chunks, None)) is not None:
+            if chunk["t"][-1] >= end_us - window_us:
+                buffer.add(chunk)
+        yield buffer.cut(end_us)

@@ -1,0 +1,98 @@
+"""A bundle, loaded once, that takes whole recordings, tonic's datasets or a live stream."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hsvt_deploy.bundle.folder import open_bundle
+from hsvt_deploy.detection.fitting import SensorFit, fit_recording
+from hsvt_deploy.detection.live import LiveStream
+from hsvt_deploy.errors import InputError
+from hsvt_deploy.events.footage import frame_ends_us
+from hsvt_deploy.events.formats import RecordingLike, checked_read_options, open_recording
+from hsvt_deploy.events.histogram import Histogram, stacked_histogram
+from hsvt_deploy.events.labels import Boxes
+from hsvt_deploy.events.prefetch import prefetched
+from hsvt_deploy.events.recording import Recording
+from hsvt_deploy.events.windows import cut_windows
+from hsvt_deploy.sims.runs import Run, open_run
+from hsvt_deploy.spec import DetectorSpec
+
+
+class Frame(NamedTuple):
+    t_us: int
+    histogram: Histogram
+    """At the camera's size."""
+    boxes: Boxes
+
+
+class Detector:
+    """It has one memory, so starting a recording or a stream ends the one before."""
+
+    def __init__(self, run: Run, spec: DetectorSpec) -> None:
+        self._run, self.spec = run, spec
+        self._started = 0
+
+    def detect(self, recording: RecordingLike, sensor: Any = None, time_unit: str | None = None) -> Boxes:
+        """All boxes of a file or of an array of events, in its own pixels and time."""
+        opened = open_recording(recording, sensor, time_unit)
+        fit, _ = fit_recording(opened, self.spec)
+        frames = self.frames(opened, fit, frame_ends_us(opened, self.spec.window_us, None))
+        return np.concatenate([frame.boxes for frame in frames])
+
+    def detect_dataset(self, dataset: Iterable[Any]) -> Iterator[Boxes]:
+        """The boxes of each sample of a tonic dataset, at the dataset's `sensor_size`."""
+        for sample in dataset:
+            events = next(_event_arrays(sample), None)
+            if events is None:
+                raise InputError("a sample of the dataset holds no array of events; leave out transforms to frames")
+            yield self.detect(events, getattr(dataset, "sensor_size", None), "us")
+
+    def stream(self, sensor: Any = None, time_unit: str = "us", max_lateness_ms: float = 10) -> LiveStream:
+        """For chunks as they come from a camera of size `sensor`, by default the bundle's."""
+        options = checked_read_options(sensor, time_unit)
+        if max_lateness_ms < 0:
+            raise InputError("option max_lateness_ms: must not be negative")
+        fit = SensorFit(options.sensor or self.spec.sensor, self.spec)
+        return LiveStream(self._start(), fit, options.time_unit or "us", round(max_lateness_ms * 1000))
+
+    def frames(self, recording: Recording, fit: SensorFit, ends_us: np.ndarray) -> Generator[Frame, None, None]:
+        """One for each end time. A thread decodes ahead while the network runs."""
+        step = self._start()
+        windows = cut_windows(recording.chunks(), ends_us, self.spec.window_us)
+        histograms = (stacked_histogram(events, fit.sensor) for events in windows)
+        with closing(prefetched(((seen, fit.network_input(seen)) for seen in histograms), depth=2)) as ahead:
+            for t_us, (seen, network_input) in zip(map(int, ends_us), ahead, strict=True):
+                yield Frame(t_us, seen, fit.boxes(step(network_input), t_us))
+
+    def _start(self) -> Callable[[Histogram], np.ndarray]:
+        """Clear the memory, and return a step that works until the next start."""
+        self._run.reset()
+        self._started = mine = self._started + 1
+
+        def step(histogram: Histogram) -> np.ndarray:
+            if self._started != mine:
+                raise InputError("this detector has begun another stream; open one detector for each camera")
+            return self._run.step(histogram)
+
+        return step
+
+
+@contextmanager
+def open_detector(bundle: str | Path, sim: str = "native", device: str = "auto") -> Iterator[Detector]:
+    """`sim` is a simulator's name, or "onnx" for the whole model in ONNX Runtime."""
+    opened = open_bundle(bundle)
+    with open_run(opened, sim, device) as run:
+        yield Detector(run, opened.manifest.spec)
+
+
+def _event_arrays(sample: Any) -> Iterator[np.ndarray]:
+    """tonic's samples nest their events among images and targets, in tuples and dictionaries."""
+    if isinstance(sample, np.ndarray) and set("txyp") <= set(sample.dtype.names or ()):
+        yield sample
+    elif isinstance(sample, Mapping | tuple | list):
+        for item in sample.values() if isinstance(sample, Mapping) else sample:
+            yield from _event_arrays(item)

@@ -1,0 +1,53 @@
+"""Showing one camera's events to a detector made for another."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hsvt_deploy.boxes import decode_boxes
+from hsvt_deploy.events.histogram import Histogram, downsampled, resampled
+from hsvt_deploy.events.labels import Boxes, clip_boxes
+from hsvt_deploy.events.recording import Recording
+from hsvt_deploy.spec import DetectorSpec, Size
+
+
+@dataclass(frozen=True)
+class SensorFit:
+    """The camera's picture is scaled, with its aspect kept, until it just fits the detector's sensor."""
+
+    sensor: Size
+    spec: DetectorSpec
+
+    @property
+    def scale(self) -> float:
+        return min(self.spec.sensor.width / self.sensor.width, self.spec.sensor.height / self.sensor.height)
+
+    def network_input(self, histogram: Histogram) -> Histogram:
+        if self.sensor != self.spec.sensor:
+            histogram = resampled(histogram, self.scale, self.spec.sensor)
+        return downsampled(histogram, self.spec.downsample)
+
+    def boxes(self, predictions: np.ndarray, t_us: int) -> Boxes:
+        """In the camera's pixels."""
+        boxes = decode_boxes(predictions, t_us, self.spec)
+        for field in "xywh":
+            boxes[field] /= self.scale
+        return clip_boxes(boxes, self.sensor)
+
+
+def fit_recording(recording: Recording, spec: DetectorSpec) -> tuple[SensorFit, list[str]]:
+    """With what a user should be told of it. Reads, and so checks, the whole recording."""
+    extent, remarks = recording.summary.extent, []
+    sensor = recording.sensor
+    if sensor is None:
+        fits = extent.width <= spec.sensor.width and extent.height <= spec.sensor.height
+        sensor = spec.sensor if fits else extent
+        taken = f"the bundle's {sensor}, which its events fit" if fits else f"the events' extent, {extent}"
+        remarks.append(f"{recording.path} states no sensor size: taking {taken}. --sensor sets it.")
+    fit = SensorFit(sensor, spec)
+    if sensor != spec.sensor:
+        remarks.append(
+            f"The sensor of {sensor} is fitted to the bundle's {spec.sensor} with its aspect kept (scale "
+            f"{fit.scale:.3g}). Boxes are in the recording's own pixels."
+        )
+    return fit, remarks

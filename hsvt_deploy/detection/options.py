@@ -1,0 +1,21 @@
+"""The options of `hsvt detect`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from hsvt_deploy.events.formats import ReadOptions
+from hsvt_deploy.options import AnyCase
+from hsvt_deploy.sims.registry import SIMULATORS
+
+
+class DetectOptions(ReadOptions):
+    out: Path = Field(description="File for the boxes, a .npy in Prophesee's dtype.")
+    video: Path | None = Field(None, description="File for an MP4 of the events with their boxes.")
+    sim: Annotated[str, AnyCase] = Field(
+        "native", description=f"What runs the SNN partitions: {', '.join(SIMULATORS)}, or onnx for one ONNX file."
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda", "tensorrt"], AnyCase] = Field(
+        "auto", description="Where ONNX Runtime runs."
+    )

@@ -1,0 +1,1 @@
+"""Ordinary video to labelled events, the way the paper made its Fall dataset."""

@@ -1,0 +1,158 @@
+"""Videos and their labels to a dataset in GEN1's layout."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hsvt_deploy.errors import InputError
+from hsvt_deploy.events.conversion.esim import Camera, simulate_events
+from hsvt_deploy.events.conversion.options import ConvertOptions
+from hsvt_deploy.events.conversion.pairing import Job, find_jobs
+from hsvt_deploy.events.conversion.video import Video
+from hsvt_deploy.events.datasets import write_class_names
+from hsvt_deploy.events.footage import MAX_LABEL_LAG_US
+from hsvt_deploy.events.frame_labels import FrameLabels, read_frame_labels, read_label_folder, shared_classes
+from hsvt_deploy.events.labels import Boxes, check_class_ids, clip_boxes
+from hsvt_deploy.events.prefetch import prefetched
+from hsvt_deploy.events.prophesee_layout import EVENTS_ENDING, LABEL_ENDING
+from hsvt_deploy.events.readers.dat import DatRecording, write_dat
+from hsvt_deploy.events.recording import Summary
+from hsvt_deploy.options import gather_options
+from hsvt_deploy.outputs import output_folder
+from hsvt_deploy.progress import console, progress_bar
+from hsvt_deploy.spec import Size, check_size
+
+UNLABELLED_FOLDER = "unlabelled"
+"""Training refuses a recording without labels, so among labelled ones it is set aside."""
+
+
+class Converted(NamedTuple):
+    video: Path
+    labels: Path | None
+    recording: Path
+    sensor: Size
+    frames: int
+    events: int
+    boxes: int
+
+
+def convert(
+    video: str | Path, labels: str | Path | None = None, config: str | Path | None = None, **options: Any
+) -> list[Converted]:
+    """Turn a video, or a folder of them, into events and boxes in the folder `out`.
+
+    `options` are the fields of `ConvertOptions`, over those in the TOML file `config`.
+    """
+    settings = gather_options(ConvertOptions, config, options)
+    jobs = find_jobs(Path(video), None if labels is None else Path(labels))
+    with output_folder("convert", settings.out) as staging:
+        # Every file is opened before any is converted, so that a bad one costs no time.
+        videos = [Video(job.video, settings.fps) for job in jobs]
+        sensor = settings.sensor or _common_size(videos)
+        found, classes = _read_all_labels(jobs, settings)
+        if classes:
+            write_class_names(staging, classes)
+        results = []
+        with progress_bar() as progress:
+            counts = [source.stated_frames or 0 for source in videos]
+            task = progress.add_task("Converting", total=sum(counts) if all(counts) else None)
+            for job, source in zip(jobs, videos, strict=True):
+                folder = Path(UNLABELLED_FOLDER if found and not job.labels else "", job.split)
+                path = folder / f"{job.name}{EVENTS_ENDING}"
+                (staging / folder).mkdir(parents=True, exist_ok=True)
+                times_us = _write_events(staging / path, source, sensor, settings, lambda: progress.advance(task))
+                summary = _read_back(staging / path, job)
+                boxes = 0
+                if job.labels:
+                    timed = _timed_boxes(found[job].scaled(source.size, sensor), times_us, job)
+                    timed = clip_boxes(_near(timed, summary.first_us, summary.last_us), sensor)
+                    np.save(staging / folder / f"{job.name}{LABEL_ENDING}", timed)
+                    boxes = len(timed)
+                results.append(
+                    Converted(job.video, job.labels, settings.out / path, sensor, len(times_us), summary.events, boxes)
+                )
+    return results
+
+
+def _common_size(videos: list[Video]) -> Size:
+    first = videos[0]
+    for video in videos:
+        if video.size != first.size:
+            raise InputError(
+                f"{video.path} is {video.size}, but {first.path} is {first.size}; a dataset has one size, "
+                "so choose it with --sensor"
+            )
+    try:
+        return check_size(first.size)
+    except ValueError as error:
+        raise InputError(f"{first.path}: {error}; choose a smaller size with --sensor") from error
+
+
+def _read_all_labels(jobs: list[Job], options: ConvertOptions) -> tuple[dict[Job, FrameLabels], tuple[str, ...] | None]:
+    """With class ids that mean the same in every file."""
+    found = {job: _read_labels(job.labels, options) for job in jobs if job.labels}
+    classes = shared_classes(list(found.values()))
+    if any(labels.classes is None and len(labels.boxes) for labels in found.values()):
+        return found, None  # some ids have no names
+    return {job: labels.among(classes or ()) for job, labels in found.items()}, classes
+
+
+def _read_labels(path: Path, options: ConvertOptions) -> FrameLabels:
+    if path.is_dir():
+        labels = read_label_folder(path, options.first_frame)
+        if labels.classes:
+            check_class_ids(labels.boxes, labels.classes, path)
+        return labels
+    labels = read_frame_labels(path, options.label_format)
+    if labels.format in ("voc", "yolo"):
+        raise InputError(f"{path}: labels one image; give the folder that holds such a file for each frame")
+    return labels
+
+
+def _write_events(
+    path: Path, video: Video, sensor: Size, options: ConvertOptions, advance: Callable[[], None]
+) -> np.ndarray:
+    """Returns the time of each frame."""
+    times_us: list[int] = []
+
+    def frames() -> Iterator[tuple[int, np.ndarray]]:
+        for t_us, grey in decoded:
+            times_us.append(t_us)
+            advance()
+            yield t_us, grey
+
+    contrast_off = options.contrast_off or options.contrast
+    camera = Camera(*map(float, (options.contrast, contrast_off, options.log_offset, options.refractory_ms * 1000)))
+    with closing(prefetched(video.frames(sensor))) as decoded:
+        write_dat(path, simulate_events(frames(), camera), sensor)
+    return np.array(times_us)
+
+
+def _read_back(path: Path, job: Job) -> Summary:
+    """A video in which nothing moves for long gives a recording that no command would take."""
+    try:
+        return DatRecording(path).summary
+    except InputError as error:
+        cause = str(error).removeprefix(f"{path}: ")
+        raise InputError(f"{job.video}: too little changes in it; a lower --contrast may help ({cause})") from error
+
+
+def _timed_boxes(boxes: Boxes, times_us: np.ndarray, job: Job) -> Boxes:
+    """From frame numbers to times. No event comes before the first frame, so nothing could find its boxes."""
+    beyond = boxes["t"] >= len(times_us)
+    if len(boxes) and beyond.all():
+        raise InputError(f"{job.labels}: starts at frame {boxes['t'][0] + 1}, but {job.video} has {len(times_us)}")
+    if beyond.any():
+        console.print(f"{job.labels}: {beyond.sum()} boxes after the video's {len(times_us)} frames are left out.")
+    boxes = boxes[~beyond & (boxes["t"] > 0)]
+    boxes["t"] = times_us[boxes["t"]]
+    return boxes
+
+
+def _near(boxes: Boxes, first_us: int, last_us: int) -> Boxes:
+    """Training takes labels far from every event for a sign of a truncated recording."""
+    times_us = boxes["t"].astype(np.int64)
+    return boxes[(times_us >= first_us - MAX_LABEL_LAG_US) & (times_us <= last_us + MAX_LABEL_LAG_US)]

@@ -1,0 +1,37 @@
+"""iniVation's AEDAT4, decoded by faery."""
+
+from collections.abc import Iterator
+
+from faery.extension import aedat
+
+from hsvt_deploy.errors import InputError
+from hsvt_deploy.events.event_array import Events, make_events
+from hsvt_deploy.events.recording import Recording
+from hsvt_deploy.spec import Size
+
+_MAGIC = b"#!AER-DAT4.0"
+
+
+class AedatRecording(Recording):
+    def _survey(self) -> Size | None:
+        with self.path.open("rb") as file:
+            if file.read(len(_MAGIC)) != _MAGIC:
+                raise InputError(f"{self.path}: not an AEDAT4 file; DV converts the older AEDAT versions")
+        try:
+            with aedat.Decoder(self.path) as decoder:
+                tracks = [track for track in decoder.tracks() if track.data_type == "events"]
+        except RuntimeError as error:
+            raise ValueError(f"truncated or damaged: {error}") from error
+        if not tracks:
+            raise InputError(f"{self.path}: the recording holds no events")
+        track = min(tracks, key=lambda track: track.id)
+        self._track_id = track.id
+        if len(tracks) > 1:
+            self.choices["stream"] = f"{track.id}, the first of {len(tracks)} cameras"
+        return Size(*track.dimensions)
+
+    def _stored_chunks(self) -> Iterator[Events]:
+        with aedat.Decoder(self.path) as decoder:
+            for track, packet in decoder:
+                if track.id == self._track_id:
+                    yield make_events(packet["t"], packet["x"], packet["y"], packet["on"])

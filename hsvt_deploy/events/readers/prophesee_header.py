@@ -1,0 +1,30 @@
+"""The lines of `% key value` with which Prophesee's `.dat` and `.raw` files begin."""
+
+import re
+from io import BufferedReader
+
+from hsvt_deploy.spec import Size
+
+_MAX_LINE_BYTES = 4096
+
+
+def read_header(file: BufferedReader) -> dict[str, str]:
+    """In lower case. Leaves `file` at the first byte of data."""
+    header: dict[str, str] = {}
+    while "end" not in header:
+        start, line = file.tell(), file.readline(_MAX_LINE_BYTES)
+        # The first event may begin with the byte of `%`, but does not go on as a line of text.
+        if not re.fullmatch(rb"%[^\x00-\x08\x0e-\x1f]*\n", line):
+            file.seek(start)
+            break
+        key, _, value = line[1:].decode(errors="replace").strip().lower().partition(" ")
+        header[key] = value.strip()
+    return header
+
+
+def stated_sensor(header: dict[str, str]) -> Size | None:
+    """From `width` and `height`, `geometry 1280x720`, or `format EVT3;height=720;width=1280`."""
+    fields = dict(re.findall(r"(\w+)=(\d+)", header.get("format", ""))) | header
+    if "width" in fields and "height" in fields:
+        return Size(int(fields["width"]), int(fields["height"]))
+    return Size(*map(int, header["geometry"].split("x"))) if "geometry" in header else None

@@ -1,0 +1,51 @@
+"""Text and CSV with one event a line."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from hsvt_deploy.events.columns import inferred_unit, named_roles, named_unit, plain_order, to_events
+from hsvt_deploy.events.event_array import Events
+from hsvt_deploy.events.recording import Recording
+from hsvt_deploy.events.text_table import TextTable
+from hsvt_deploy.spec import Size
+
+_SENSOR_LINES = (
+    r"^(\d+)[ \t,;]+(\d+)[,;]*$",  # E2VID's first line
+    r"^[%#]\s*geometry\W+(\d+)[x, ]+(\d+)",  # Metavision
+    r"\bx@(\d+)\W+y@(\d+)",  # faery
+)
+
+
+def holds_events(table: TextTable) -> bool:
+    """Every text format of labels has more than four columns, and none has a polarity."""
+    return table.columns == 4 or any(map(named_roles, table.headers()))
+
+
+class TextRecording(Recording):
+    def _survey(self) -> Size | None:
+        table = self._table = TextTable(self.path)
+        if not holds_events(table):
+            raise ValueError(f"it has {table.columns} columns, and no header that names t, x, y and p among them")
+        head, unit = next(table.blocks()), self._time_unit
+        for header in table.headers():
+            if roles := named_roles(header):
+                self._indices = {role: header.index(name) for role, name in roles.items()}
+                unit = unit or named_unit(roles["t"])
+                break
+        else:
+            self._indices = {role: index for index, role in enumerate(plain_order(head))}
+        self._unit = unit or inferred_unit(head[:, self._indices["t"]])
+        self._expects_whole_times = not unit and self._unit != "s"
+        self.choices = {"columns": ",".join(sorted(self._indices, key=self._indices.__getitem__))}
+        self.choices["time_unit"] = self._unit
+        found = (re.search(pattern, line, re.IGNORECASE) for line in table.preamble for pattern in _SENSOR_LINES)
+        return next((Size(int(match[1]), int(match[2])) for match in found if match), None)
+
+    def _stored_chunks(self) -> Iterator[Events]:
+        for rows in self._table.blocks():
+            columns = {role: rows[:, index] for role, index in self._indices.items()}
+            if self._expects_whole_times and np.any(np.modf(columns["t"])[0] > 0):
+                raise ValueError("its times are whole numbers at first, then not; give their unit with --time-unit")
+            yield to_events(columns, self._unit)

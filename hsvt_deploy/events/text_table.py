@@ -1,0 +1,135 @@
+"""Tables of numbers in text, as programs, spreadsheets and people write them."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+MAX_PREAMBLE_LINES = 1000
+MAX_LINE_CHARACTERS = 10_000
+
+_BLOCK_LINES = 1 << 15
+_MIN_COLUMNS = 4
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|true|false|nan", re.IGNORECASE | re.ASCII)
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_GROUPED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_QUOTED_DECIMAL_COMMA = re.compile(r'"(-?\d+),(\d+)"')
+_FILLER = ' \t\n,;|"\x1a'
+_COMMENT_MARKS = "#%"
+
+
+class TextTable:
+    """The first row of at least four numbers sets the separator and the columns. Raises ValueError.
+
+    Titles and a header may stand above it; comments, empty rows and lone numbers anywhere.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.preamble: list[str] = []
+        for number, line in islice(self._lines(), MAX_PREAMBLE_LINES):
+            if line.lstrip()[:1] not in _COMMENT_MARKS and self._adopt(line):
+                self._first_line = number
+                break
+            if line.strip(_FILLER):
+                self.preamble.append(line.strip())
+        else:
+            if any("\0" in line for line in self.preamble):
+                raise ValueError("it is binary, or text in UTF-16; text must be UTF-8")
+            raise ValueError(f"no row of {_MIN_COLUMNS} or more numbers near its start")
+        for line in self.preamble:
+            numbers = [bool(_NUMBER.fullmatch(cell)) for cell in self._cells(line)]
+            if len(numbers) > 2 and numbers[0] and sum(numbers) >= len(numbers) - 1:
+                raise ValueError(f"its first row, {line[:60]!r}, is unlike the others")
+
+    def headers(self) -> Iterator[list[str]]:
+        """The lines above the table that could name its columns, nearest first."""
+        for line in reversed(self.preamble):
+            line = line.lstrip(_COMMENT_MARKS + " ")
+            if self._separator is None:
+                line = re.sub(r"\s+(?=[(\[])", "", line).replace(",", " ")  # `time (s)` is one name
+            cells = self._cells(line)
+            if len(cells) > self._numeric[-1]:
+                yield [cells[index] for index in self._numeric]
+
+    @property
+    def columns(self) -> int:
+        return len(self._numeric)
+
+    def blocks(self, lone_numbers: list[int] | None = None) -> Iterator[np.ndarray]:
+        """The rows, some thousands at a time. Lines with one whole number go to `lone_numbers`, if it is given."""
+        lines = self._lines()
+        while block := list(islice(lines, _BLOCK_LINES)):
+            rows = []
+            for number, line in block:
+                content = line.strip(_FILLER)
+                if lone_numbers is not None and content.isdecimal():
+                    lone_numbers.append(int(content))
+                elif number >= self._first_line and content and content[0] not in _COMMENT_MARKS:
+                    rows.append((number, line))
+            if rows:
+                yield self._parse_naming_faults(rows)
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        with self._path.open(encoding="utf-8-sig", errors="replace") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+                if len(line) == MAX_LINE_CHARACTERS:
+                    raise ValueError(f"line {number} is longer than {MAX_LINE_CHARACTERS:,} characters")
+                yield number, line
+
+    def _adopt(self, line: str) -> bool:
+        """Take the line's layout as the table's, if it is a row of numbers."""
+        for self._separator in (";", "|", None, "\t", ","):
+            cells = self._cells(line)
+            self._numeric = [index for index, cell in enumerate(cells) if _NUMBER.fullmatch(cell)]
+            self._has_words = len(self._numeric) < len(cells)
+            if self._separator is None and (self._has_words or any(cell.endswith(",") for cell in cells)):
+                continue  # a title with numbers in it, or commas followed by spaces
+            if len(self._numeric) >= max(_MIN_COLUMNS, len(cells) - 2):
+                return True
+        return False
+
+    def _cells(self, line: str) -> list[str]:
+        line = line.replace("\0", "").strip("\n").rstrip(" \t,;|")
+        cells = next(csv.reader([line], delimiter=self._separator), []) if self._separator else line.split()
+        return [cell.strip(' \t"') for cell in cells]
+
+    def _parse_naming_faults(self, rows: list[tuple[int, str]]) -> np.ndarray:
+        self._refuse_grouped_thousands(rows)
+        try:
+            return self._parse(rows)
+        except ValueError:
+            for number, line in rows:
+                try:
+                    self._parse([(number, line)])
+                except ValueError:
+                    raise ValueError(
+                        f"line {number}, {line.strip()[:60]!r}, is not a row of {self.columns} numbers; "
+                        "the file is damaged or truncated"
+                    ) from None
+            raise
+
+    def _refuse_grouped_thousands(self, rows: list[tuple[int, str]]) -> None:
+        if rows[0][0] == self._first_line:
+            cells = [cell for _, line in rows[:200] for cell in self._cells(line) if _DECIMAL_COMMA.fullmatch(cell)]
+            if cells and all(map(_GROUPED_THOUSANDS.fullmatch, cells)):
+                raise ValueError(
+                    f"the comma in {cells[0]!r} could mark decimals or thousands; write numbers without it"
+                )
+
+    def _parse(self, rows: list[tuple[int, str]]) -> np.ndarray:
+        text = "\n".join([line.rstrip(" \t\n,;|") for _, line in rows]).lower()
+        text = _QUOTED_DECIMAL_COMMA.sub(r"\1.\2", text) if self._separator == "," else text.replace(",", ".")
+        table = np.loadtxt(
+            text.replace("true", "1").replace("false", "0").split("\n"),
+            delimiter=self._separator,
+            quotechar='"',
+            usecols=self._numeric if self._has_words else None,
+            ndmin=2,
+        )
+        if table.shape != (len(rows), self.columns):
+            raise ValueError("its rows do not line up")
+        return table
