@@ -1,4 +1,4 @@
-"""The two ways in which a command fails, and how library errors become them."""
+"""The ways in which a command fails, and how library errors become them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,10 @@ class InputError(Exception):
 
 class AgreementError(Exception):
     """An export does not compute what its checkpoint computes. Exit status 1."""
+
+
+class SimulatorError(Exception):
+    """A simulator's processes died in mid-run. Exit status 3."""
 
 
 def describe(error: Exception) -> str:

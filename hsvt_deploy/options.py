@@ -36,3 +36,13 @@ def _read_config(path: Path) -> dict[str, Any]:
     with reading(path, "TOML file"):
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     return {key.lower().replace("-", "_"): value for key, value in table.items()}
+
+
+def read_profile(kind: type[Options], name: str | Path, shipped: Path) -> Options:
+    """A TOML file in the folder `shipped`, by its stem, or any other by its path."""
+    known = {path.stem: path for path in sorted(shipped.glob("*.toml"))}
+    path = known.get(str(name).lower(), Path(name))
+    if not path.exists():
+        raise InputError(f"{name}: neither a file nor one of {', '.join(known)}")
+    with reading(path, "profile"):
+        return kind.model_validate(_read_config(path))

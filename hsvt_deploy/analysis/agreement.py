@@ -91,18 +91,16 @@ class CircuitAgreement:
         assert layer.threshold is not None
         differs = fired != (potential > np.float32(layer.threshold))
         self.compared += differs.size
-        count = int(np.count_nonzero(differs))
-        if not count:
-            return
-        self.flipped += count
-        if self.first_unexplained is None and self.tolerance.flip_distance is not None:
-            fresh = np.flatnonzero(differs & ~self.diverged[..., None])
-            self.diverged |= differs.any(axis=2)
-            if len(fresh):
-                self._judge(layer, fresh, potential, moment)
+        if count := int(np.count_nonzero(differs)):
+            self.flipped += count
+            self._judge(layer, differs, potential, moment)
 
-    def _judge(self, layer: Layer, flips: np.ndarray, potential: np.ndarray, moment: Moment) -> None:
-        assert layer.threshold is not None and self.tolerance.flip_distance is not None
+    def _judge(self, layer: Layer, differs: np.ndarray, potential: np.ndarray, moment: Moment) -> None:
+        assert layer.threshold is not None
+        flips = np.flatnonzero(differs & ~self.diverged[..., None])
+        self.diverged |= differs.any(axis=2)
+        if self.first_unexplained or not len(flips):
+            return
         excess = potential.flat[flips] / layer.threshold - 1
         worst = np.abs(excess).argmax()
         row, column, channel = map(int, np.unravel_index(flips[worst], potential.shape))
@@ -126,6 +124,41 @@ class CircuitAgreement:
         if self.first_unexplained:
             return [str(self.first_unexplained)]
         return self.output.faults(f"{self.circuit.name}, layer {OUTPUT}", self.tolerance)
+
+
+@dataclass
+class CountAgreement(CircuitAgreement):
+    """For integer arithmetic. Rounded weights move spikes by a step here and there, but keep their number."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._surplus = {layer.name: np.zeros(layer.shape, np.int32) for layer in self.circuit.layers}
+        self._found, self._expected = np.zeros((2, *self.circuit.output_shape))
+        self._frames = 0
+
+    def _judge(self, layer: Layer, differs: np.ndarray, potential: np.ndarray, moment: Moment) -> None:
+        flips = np.flatnonzero(differs)
+        self._surplus[layer.name].flat[flips] += np.where(potential.flat[flips] > layer.threshold, -1, 1)
+
+    def compare_output(self, found: np.ndarray, expected: np.ndarray, moment: Moment) -> None:
+        self._found += found
+        self._expected += expected
+        self._frames += 1
+        self._last_moment = moment
+
+    def faults(self) -> list[str]:
+        allowed = self.tolerance.count_mismatch
+        for layer, surplus in self._surplus.items():
+            off = float(np.abs(surplus).mean()) / self._frames
+            if allowed is not None and off > allowed:
+                where = f"{self.circuit.name}, layer {layer}"
+                return [f"{where}: spike counts are off by {off:.2g} a neuron and frame (allowed: {allowed:g})"]
+        self.output.compare(self._found, self._expected, self._last_moment)
+        return super().faults()
+
+
+def circuit_agreement(circuit: Circuit, tolerance: Tolerance) -> CircuitAgreement:
+    return (CircuitAgreement if tolerance.count_mismatch is None else CountAgreement)(circuit, tolerance)
 
 
 def spike_mismatch(agreements: list[CircuitAgreement]) -> float | None:

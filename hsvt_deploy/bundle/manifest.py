@@ -8,7 +8,7 @@ import math
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PositiveFloat
 
 from hsvt_deploy.spec import DetectorSpec, Record
 
@@ -36,6 +36,8 @@ def _inside_bundle(name: str) -> str:
 FileName = Annotated[str, AfterValidator(_inside_bundle)]
 Shape = tuple[int, int, int]
 """Height, width, channels."""
+Scales = dict[str, tuple[PositiveFloat, ...]]
+"""By NIR node, the integer that stands for 1 at its input: one for all channels, or one each."""
 
 
 class Layer(Record):
@@ -47,6 +49,8 @@ class Layer(Record):
     """In the checkpoint's and the ONNX files' units. None for a filter, which does not spike."""
     potential_scale: float
     """The NIR node's potential over the checkpoint's."""
+    fan_in: int
+    """The synapses into one neuron."""
     fan_out: int
     """The synaptic operations that one spike causes within the circuit."""
 
@@ -62,6 +66,8 @@ class Circuit(Record):
     input_shape: Shape
     output_shape: Shape
     layers: tuple[Layer, ...]
+    readout_fan_in: int
+    """The synapses into one output value, or 0 if the output is spikes."""
     dense_macs: int
     """A frame's work when every synapse is computed."""
     graded_macs: int
@@ -104,6 +110,20 @@ class SnnPartition(Record):
     """None in a bundle without NIR."""
     input: str
     output: str
+    scales: Scales
+    netx_file: FileName | None = None
+    netx_lacks: tuple[str, ...] = ()
+    """What lava-dl's netx would need to express the partition, if that export was asked for."""
+
+
+class Placement(Record):
+    """Which circuits were given to a number of chips. All others run inside the ANN partitions."""
+
+    chip: str
+    chips: int
+    cores_available: int
+    cores: dict[str, int]
+    """An estimate for every circuit, placed or not."""
 
 
 class Manifest(Record):
@@ -118,6 +138,9 @@ class Manifest(Record):
     partitions: tuple[Annotated[AnnPartition | SnnPartition, Field(discriminator="kind")], ...]
     """In the order in which they run."""
     circuits: tuple[Circuit, ...]
+    calibration_frames: int = 0
+    """How many frames of data chose the scales. With none, they follow from the weights."""
+    placement: Placement | None = None
 
     @property
     def ann_partitions(self) -> list[AnnPartition]:
@@ -132,4 +155,5 @@ class Manifest(Record):
 
     def files(self) -> list[str]:
         names = [self.checkpoint, self.whole_model, *(partition.file for partition in self.partitions)]
+        names += [partition.netx_file for partition in self.snn_partitions]
         return [name for name in names if name is not None]

@@ -1,5 +1,6 @@
 """The `hsvt` commands. Each calls one function of `hsvt_deploy` and prints its result."""
 
+import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 def hsvt() -> None:
     """Train the HsVT spiking detector, export it to ONNX and NIR, and co-simulate it.
 
-    Exit status: 0 fine, 1 a validation failed, 2 bad input.
+    Exit status: 0 fine, 1 a validation failed, 2 bad input, 3 a simulator died.
     """
 
 
@@ -76,6 +77,36 @@ def cosim(bundle: Path, data: Path, as_json: bool, config: Path | None, **option
 def score(labels: Path, detections: Path, protocol: str, as_json: bool) -> None:
     """Score DETECTIONS against LABELS: two box files or two folders."""
     echo_facts(hsvt_deploy.score(labels, detections, protocol).model_dump(mode="json"), as_json)
+
+
+@hsvt.command()
+@click.argument("graph", type=PATH)
+@click.option("--input", "inputs", type=PATH, required=True, help="A .npy array of (time, *the graph's input shape).")
+@click.option("--out", type=PATH, required=True, help="The .npy file for the output.")
+@click.option("--sim", default="native", show_default=True, help="native, norse, lava-dl, lava or lava-fixed.")
+@click.option("--dt", type=float, help="Seconds per step.  [default: the graph's metadata]")
+def simulate(graph: Path, inputs: Path, out: Path, sim: str, dt: float | None) -> None:
+    """Run any NIR graph on a simulator."""
+    from hsvt_deploy.sims import standalone
+
+    outputs = standalone.simulate(graph, inputs, sim, dt, out)
+    click.echo(f"{out}: {outputs.shape}, of which {(outputs != 0).sum()} values are not zero")
+
+
+@hsvt.command()
+@click.argument("bundle", type=PATH)
+@click.option("--chip", "chips", multiple=True, help="loihi2, loihi1 or a TOML profile; repeatable.  [default: both]")
+@json_flag
+def fit(bundle: Path, chips: tuple[str, ...], as_json: bool) -> None:
+    """Estimate the cores and chips that BUNDLE's SNN partitions need."""
+    from hsvt_deploy.analysis.chip_fit import DEFAULT_CHIPS, chip_fit
+    from hsvt_deploy.cli.printing import print_fits
+
+    fits = chip_fit(bundle, chips or DEFAULT_CHIPS)
+    if as_json:
+        click.echo(json.dumps({"fits": [each.model_dump() for each in fits]}, indent=1))
+    else:
+        print_fits(fits)
 
 
 def _finish(report: "Report", folder: Path, as_json: bool) -> None:

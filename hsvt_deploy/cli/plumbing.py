@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
-VALIDATION_FAILED, BAD_INPUT = 1, 2
+VALIDATION_FAILED, BAD_INPUT, SIMULATOR_DIED = 1, 2, 3
 
 PATH = click.Path(path_type=Path, readable=False)  # the functions behind the commands judge paths
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON alone to standard output.")
@@ -35,15 +35,15 @@ class Command(click.Command):
         return super().get_params(ctx)
 
     def invoke(self, ctx: click.Context) -> Any:
-        from hsvt_deploy.errors import AgreementError, InputError, describe
+        from hsvt_deploy.errors import AgreementError, InputError, SimulatorError, describe
 
         # As an exception, a polite kill still removes half-written output and ends simulators' processes.
         previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
-        except (InputError, AgreementError) as error:
+        except (InputError, AgreementError, SimulatorError) as error:
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(BAD_INPUT if isinstance(error, InputError) else VALIDATION_FAILED)
+            ctx.exit({AgreementError: VALIDATION_FAILED, SimulatorError: SIMULATOR_DIED}.get(type(error), BAD_INPUT))
         except OSError as error:
             if isinstance(error, BrokenPipeError):
                 raise

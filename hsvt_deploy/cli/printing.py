@@ -8,8 +8,10 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
+    from hsvt_deploy.analysis.chip_fit import ChipFit
     from hsvt_deploy.analysis.report import Report
     from hsvt_deploy.bundle.folder import Bundle
+    from hsvt_deploy.bundle.manifest import Manifest, Placement
 
 
 def _print(item: Any = "") -> None:
@@ -53,6 +55,44 @@ def print_bundle(bundle: "Bundle", shipped: bool) -> None:
     )
     for part in manifest.lacks:
         _print(f"It lacks its {part.upper()} files; add --{part} to run it on a simulator.")
+    if manifest.snn_partitions:
+        source = f"{manifest.calibration_frames} frames of data" if manifest.calibration_frames else "the weights"
+        _print(f"The integer scales for lava-fixed come from {source}.")
+    lacking: dict[tuple[bool, tuple[str, ...]], list[str]] = {}
+    for partition in manifest.snn_partitions:
+        if partition.netx_lacks:
+            lacking.setdefault((partition.netx_file is not None, partition.netx_lacks), []).append(partition.name)
+    for (written, lacks), names in lacking.items():
+        _print(f"netx: {'wrote' if written else 'could not write'} {', '.join(names)}. It lacks {'; '.join(lacks)}.")
+    if manifest.placement:
+        _print_placement(manifest, manifest.placement)
+
+
+def _print_placement(manifest: "Manifest", placement: "Placement") -> None:
+    placed = {partition.name for partition in manifest.snn_partitions}
+    rows = [
+        [
+            circuit.name,
+            str(placement.cores[circuit.name]),
+            f"{(circuit.dense_macs - circuit.graded_macs) / 1e6:.1f}",
+            "chip" if circuit.name in placed else "ONNX",
+        ]
+        for circuit in manifest.circuits
+    ]
+    _print(_table(["circuit", "cores", "M MACs made spike-driven", "runs in"], rows))
+    _print(
+        f"An estimated {sum(placement.cores[name] for name in placed)} of the {placement.cores_available} cores of "
+        f"{placement.chips} x {placement.chip} are used. No other choice that fits makes more MACs spike-driven."
+    )
+
+
+def print_fits(fits: "list[ChipFit]") -> None:
+    headings = ["neurons", "synapses", "weights", "memory, bytes", "cores", "chips", "bytes in", "bytes out"]
+    for fit in fits:
+        rows = [list(part.model_dump().values()) for part in (*fit.partitions, fit.total)]
+        _print(_table([fit.chip.name, *headings], [[name, *(f"{n:,}" for n in rest)] for name, *rest in rows]))
+        _print()
+    _print("Bytes in and out cross between host and chip every frame. These are estimates: nothing has run on a chip.")
 
 
 def print_report(report: "Report", folder: Path) -> None:
@@ -93,6 +133,9 @@ def print_report(report: "Report", folder: Path) -> None:
         else "none with a label to score"
     )
     _print(f"{report.frames} frames, {scored}. All figures are per frame.")
+    for name, run in report.runs.items():
+        if run.saturations is not None:
+            _print(f"{name}: {run.saturations:,} values were clipped to fit their integers in the whole run.")
     _print("Isolated and free-running: the share of spikes that differ from the reference's.")
     _print("mJ: estimated from counted operations by the paper's cost model, not measured.")
     _print(f"{'Passed' if report.passed else 'FAILED'}. The report is in {folder}.")

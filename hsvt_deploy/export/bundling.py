@@ -9,9 +9,12 @@ from typing import Any
 import nir
 import onnx
 
+from hsvt_deploy.analysis.chip_fit import place, read_chip
 from hsvt_deploy.bundle.folder import Bundle, open_bundle, write_manifest
 from hsvt_deploy.bundle.manifest import AnnPartition, Circuit, Manifest, SnnPartition
 from hsvt_deploy.errors import AgreementError, InputError
+from hsvt_deploy.export.calibration import measure_ranges
+from hsvt_deploy.export.netx_writer import netx_obstacles, write_netx
 from hsvt_deploy.export.nir_writer import circuit_to_nir, describe_circuit
 from hsvt_deploy.export.onnx_writer import model_to_onnx
 from hsvt_deploy.export.options import ExportOptions
@@ -21,6 +24,8 @@ from hsvt_deploy.model.checkpoint import SHIPPED_CHECKPOINT, Checkpoint, load_ch
 from hsvt_deploy.model.survey import Survey, survey_model
 from hsvt_deploy.options import gather_options
 from hsvt_deploy.outputs import output_folder
+from hsvt_deploy.sims.lava.quantisation import choose_scales, quantise
+from hsvt_deploy.sims.network import lower_graph
 
 _CHECKPOINT_FILE = "checkpoint.safetensors"
 _WHOLE_MODEL_FILE = "model.onnx"
@@ -47,9 +52,10 @@ def export_into(folder: Path, checkpoint_path: Path, options: ExportOptions) -> 
     save_checkpoint(checkpoint, folder / _CHECKPOINT_FILE)
     survey = survey_model(checkpoint.model, checkpoint.spec.input_size)
     circuits = [describe_circuit(call) for call in survey.calls]
-    placed = circuits
+    chip = read_chip(options.chip)
+    placed, placement = (circuits, None) if options.chips is None else place(circuits, chip, options.chips)
 
-    snn = _snn_partitions(folder, checkpoint, survey, placed, options)
+    snn, calibration_frames = _snn_partitions(folder, checkpoint, survey, placed, options)
     ann = _ann_partitions(folder, checkpoint, survey, placed, options)
     manifest = Manifest(
         written_by=f"hsvt-deploy {version('hsvt-deploy')}",
@@ -60,6 +66,8 @@ def export_into(folder: Path, checkpoint_path: Path, options: ExportOptions) -> 
         lacks=("onnx",) * (not options.writes_onnx) + ("nir",) * (not options.writes_nir),  # type: ignore[arg-type]
         partitions=(*(partition for pair in zip(ann, snn, strict=False) for partition in pair), ann[-1]),
         circuits=tuple(circuits),
+        calibration_frames=calibration_frames,
+        placement=placement,
     )
     write_manifest(folder, manifest)
     bundle = open_bundle(folder)
@@ -70,15 +78,36 @@ def export_into(folder: Path, checkpoint_path: Path, options: ExportOptions) -> 
 
 def _snn_partitions(
     folder: Path, checkpoint: Checkpoint, survey: Survey, placed: list[Circuit], options: ExportOptions
-) -> list[SnnPartition]:
-    calls, partitions = {call.name: call for call in survey.calls}, []
+) -> tuple[list[SnnPartition], int]:
+    """The partitions, and how many frames calibrated their scales."""
+    calls, dt, networks = {call.name: call for call in survey.calls}, checkpoint.spec.window_us / 1e6, {}
     for circuit in placed:
-        file = f"snn/{circuit.name}.nir" if options.writes_nir else None
-        if file:
+        graph, file = circuit_to_nir(calls[circuit.name], dt), Path(f"snn/{circuit.name}.nir")
+        networks[circuit.name] = lower_graph(graph, dt, file)
+        if options.writes_nir:
             (folder / file).parent.mkdir(exist_ok=True)
-            nir.write(folder / file, circuit_to_nir(calls[circuit.name], checkpoint.spec.window_us / 1e6))
-        partitions.append(SnnPartition(name=circuit.name, file=file, input=circuit.input, output=circuit.output))
-    return partitions
+            nir.write(folder / file, graph)
+    ranges, frames = measure_ranges(checkpoint, networks, options.calibrate) if options.calibrate else ({}, 0)
+    partitions = []
+    for circuit, network in zip(placed, networks.values(), strict=True):
+        scales = choose_scales(network, ranges.get(circuit.name))
+        netx_file, netx_lacks = None, []
+        if options.netx and not (netx_lacks := netx_obstacles(integers := quantise(network, scales))):
+            netx_file = f"netx/{circuit.name}.net"
+            (folder / netx_file).parent.mkdir(exist_ok=True)
+            netx_lacks = write_netx(folder / netx_file, integers)
+        partitions.append(
+            SnnPartition(
+                name=circuit.name,
+                file=network.path.as_posix() if options.writes_nir else None,
+                input=circuit.input,
+                output=circuit.output,
+                scales=scales,
+                netx_file=netx_file,
+                netx_lacks=tuple(netx_lacks),
+            )
+        )
+    return partitions, frames
 
 
 def _ann_partitions(

@@ -39,25 +39,33 @@ def describe_circuit(call: CircuitCall) -> Circuit:
     """What the manifest must say of a circuit to compare its spikes and count its operations."""
     _, height, width, channels = call.input_shape
     children = list(call.circuit.named_children())
-    layers = []
+    layers, fan_in = [], 0
     for (name, layer), (_, following) in zip(children, [*children[1:], ("", None)], strict=True):
-        shape = (height, width, channels)
         if isinstance(layer, Synapses):
-            channels = layer.linear.out_features
-        elif isinstance(layer, Neurons):
-            targets = [synapses for synapses in (following, layer.feedback) if isinstance(synapses, Synapses)]
-            fan_out = sum(synapses.linear.out_features for synapses in targets)
-            threshold, scale = layer.config.threshold, _potential_scale(layer)
-            layers.append(Layer(name=name, shape=shape, threshold=threshold, potential_scale=scale, fan_out=fan_out))
-        else:
-            layers.append(Layer(name=name, shape=shape, threshold=None, potential_scale=1, fan_out=0))
+            fan_in, channels = channels, layer.linear.out_features
+            continue
+        neurons = layer if isinstance(layer, Neurons) else None
+        feedback = channels if neurons and neurons.feedback else 0
+        forward = following.linear.out_features if neurons and isinstance(following, Synapses) else 0
+        layers.append(
+            Layer(
+                name=name,
+                shape=(height, width, channels),
+                threshold=neurons.config.threshold if neurons else None,
+                potential_scale=_potential_scale(neurons) if neurons else 1,
+                fan_in=fan_in + feedback,
+                fan_out=forward + feedback,
+            )
+        )
+        fan_in = 0
     return Circuit(
         name=call.name,
         input_shape=(height, width, call.input_shape[3]),
         output_shape=(height, width, channels),
         layers=tuple(layers),
+        readout_fan_in=fan_in,
         dense_macs=call.macs,
-        graded_macs=call.macs - sum(height * width * layer.shape[2] * layer.fan_out for layer in layers),
+        graded_macs=call.macs - sum(layer.neurons * layer.fan_out for layer in layers),
     )
 
 

@@ -12,6 +12,12 @@ class ExportOptions(Record):
     onnx: bool | None = Field(None, description="Write the ANN partitions and the whole model as ONNX.")
     nir: bool | None = Field(None, description="Write the SNN partitions as NIR. With neither flag, both apply.")
     sensor: CheckedSize | None = Field(None, description="Export for this sensor.  [default: the checkpoint's]")
+    calibrate: Path | None = Field(None, description="Choose the integer scales on this split or recording.")
+    netx: bool = Field(False, description="Also write the quantised partitions as lava-dl's HDF5.")
+    chips: int | None = Field(
+        None, ge=0, description="Make SNN partitions only of the circuits that fit this many chips."
+    )
+    chip: str = Field("loihi2", description="The chip for --chips: loihi2, loihi1 or a TOML profile.")
 
     @property
     def writes_onnx(self) -> bool:

@@ -17,7 +17,7 @@ from hsvt_deploy.spec import DetectorSpec
 
 _FRAMES = 4
 # Over so few frames one explained flip and its followers can exceed any share, so each flip is judged instead.
-_TOLERANCE = Tolerance(spike_mismatch=1)
+_TOLERANCE = Tolerance(spike_mismatch=None)
 
 
 def find_faults(bundle: Bundle) -> list[str]:

@@ -32,7 +32,7 @@ class Contender:
         self, score: Score | None, baseline: Score | None, ms: float, saturations: int | None, fixed_map_tolerance: bool
     ) -> RunReport:
         partitions = [self._partition_report(partition) for partition in self.manifest.partitions]
-        faults = [fault for isolation in self.isolations for fault in isolation.faults()]
+        faults = [fault for isolation in reversed(self.isolations) for fault in isolation.faults()]
         tolerance = self.isolations[0].tolerance if self.isolations else None
         if tolerance and score and baseline:
             if not fixed_map_tolerance:
@@ -109,4 +109,8 @@ def line_up(
         tolerance = simulator_kind(name).tolerance.model_copy(update=overrides)
         isolated = SimulatorIsolation(bundle, start_simulators(name, networks, stack), tolerance)
         contenders[name] = Contender(manifest, run, [isolated, ann_partitions])
+        if simulator_kind(name).in_integers:
+            # Rounding would hide a small fault in a NIR file, so the files are held to floating point's tolerance too.
+            in_files = SimulatorIsolation(bundle, start_simulators("native", networks, stack), in_float)
+            contenders[name].isolations.append(in_files)
     return contenders

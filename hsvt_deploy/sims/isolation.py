@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from hsvt_deploy.analysis.agreement import CircuitAgreement, Moment, ValueAgreement, spike_mismatch
+from hsvt_deploy.analysis.agreement import Moment, ValueAgreement, circuit_agreement, spike_mismatch
 from hsvt_deploy.analysis.tolerance import Tolerance
 from hsvt_deploy.bundle.folder import Bundle
 from hsvt_deploy.bundle.manifest import PREDICTIONS, Circuit
@@ -27,7 +27,7 @@ _COMPUTED = "computed."
 class Isolation(ABC):
     def __init__(self, circuits: list[Circuit], tolerance: Tolerance) -> None:
         self.tolerance = tolerance
-        self.circuits = {circuit.name: CircuitAgreement(circuit, tolerance) for circuit in circuits}
+        self.circuits = {circuit.name: circuit_agreement(circuit, tolerance) for circuit in circuits}
 
     @abstractmethod
     def step(self, trace: Trace, moment: Moment) -> None: ...
@@ -46,7 +46,7 @@ class Isolation(ABC):
     def faults(self) -> list[str]:
         faults = [fault for agreement in self.circuits.values() for fault in agreement.faults()]
         mismatch = self.spike_mismatch() or 0
-        if mismatch > self.tolerance.spike_mismatch:
+        if self.tolerance.spike_mismatch is not None and mismatch > self.tolerance.spike_mismatch:
             worst = max(self.circuits, key=lambda name: self.circuits[name].flipped)
             faults.append(
                 f"{mismatch:.2g} of the spikes differ in isolation, most in {worst} "

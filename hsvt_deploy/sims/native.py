@@ -8,7 +8,7 @@ import numpy as np
 from hsvt_deploy.bundle.manifest import Shape
 from hsvt_deploy.sims import kernels
 from hsvt_deploy.sims.network import Node
-from hsvt_deploy.sims.operations import Convolution, Flatten, Neurons, Scale
+from hsvt_deploy.sims.operations import Convolution, Flatten, Neurons, Scale, renumbered
 from hsvt_deploy.sims.simulator import Layer, NodeByNode
 
 _CACHE_LINE = 64
@@ -76,8 +76,7 @@ class NativeSimulator(NodeByNode[np.ndarray]):
                 factor = operation.factor.astype(np.float32)
                 return lambda x: x * factor
             case Flatten():
-                height, width, channels = node.shape
-                return lambda x: x.transpose(2, 0, 1).reshape(channels, height, width).transpose(1, 2, 0).copy()
+                return lambda x: renumbered(x, node.shape)
         return lambda x: x
 
     def from_numpy(self, array: np.ndarray) -> np.ndarray:

@@ -4,6 +4,8 @@ Every array here is (height, width, channels), and a vector of N is (1, 1, N). L
 pooling all become convolutions, so a simulator has few kinds of node to implement.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
@@ -13,7 +15,7 @@ from typing import NamedTuple
 import nir
 import numpy as np
 
-from hsvt_deploy.bundle.manifest import Shape
+from hsvt_deploy.bundle.manifest import Scales, Shape
 from hsvt_deploy.errors import InputError, reading
 from hsvt_deploy.sims.operations import Neurons, Operation, Relay, channels_last_shape, lower_node
 
@@ -51,6 +53,8 @@ class Network:
     """In running order, from the input to the output."""
     nir_shapes: tuple[tuple[int, ...], tuple[int, ...]]
     """Of the input and the output, as the graph states them."""
+    scales: Scales | None = None
+    """For simulators that compute in integers, where a bundle has chosen them."""
 
     @property
     def input(self) -> Node:
@@ -60,8 +64,13 @@ class Network:
     def output(self) -> Node:
         return next(reversed(self.nodes.values()))
 
-    def refuse(self, node: Node, simulator: str, cause: str) -> InputError:
-        return InputError(f"{self.path}: {simulator} cannot run the node {node.name!r}: {cause}")
+    @contextmanager
+    def expressing(self, name: str, simulator: str) -> Iterator[None]:
+        """Turn a ValueError that says what a simulator lacks into a refusal that names the node."""
+        try:
+            yield
+        except ValueError as error:
+            raise InputError(f"{self.path}: {simulator} cannot run the node {name!r}: {error}") from error
 
 
 def read_network(path: str | Path, dt: float | None = None) -> Network:

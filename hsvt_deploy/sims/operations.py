@@ -75,6 +75,12 @@ def to_channels_last(array: np.ndarray) -> np.ndarray:
     return array.reshape(channels, height, width).transpose(1, 2, 0)
 
 
+def renumbered(x: np.ndarray, shape: Shape) -> np.ndarray:
+    """What `Flatten` does to a channels-last array."""
+    height, width, channels = shape
+    return x.transpose(2, 0, 1).reshape(channels, height, width).transpose(1, 2, 0).copy()
+
+
 def lower_node(node: nir.NIRNode, shape: tuple[int, ...], dt: float) -> tuple[Operation, tuple[int, ...]]:
     """The operation, and the shape of its output, for an input of `shape`. Shapes are in NIR's order."""
     match node:

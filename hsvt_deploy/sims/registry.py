@@ -18,6 +18,8 @@ class SimulatorKind:
     location: str
     """`module:class`. Imported when it is asked for, so that `native` never loads torch."""
     tolerance: Tolerance = field(default_factory=Tolerance)
+    in_integers: bool = False
+    """Whether it uses `Network.scales`."""
 
     def load(self) -> "Callable[[Network], Simulator]":
         module, name = self.location.split(":")
@@ -27,6 +29,13 @@ class SimulatorKind:
 SIMULATORS = {
     "native": SimulatorKind("hsvt_deploy.sims.native:NativeSimulator"),
     "norse": SimulatorKind("hsvt_deploy.sims.norse:NorseSimulator"),
+    "lava-dl": SimulatorKind("hsvt_deploy.sims.lava.slayer:SlayerSimulator"),
+    "lava": SimulatorKind("hsvt_deploy.sims.lava.client:LavaSimulator"),
+    "lava-fixed": SimulatorKind(
+        "hsvt_deploy.sims.lava.client:FixedLavaSimulator",
+        Tolerance(map=0.01, map_may_rise=True, spike_mismatch=None, count_mismatch=0.03, output_error=0.6),
+        in_integers=True,
+    ),
 }
 
 

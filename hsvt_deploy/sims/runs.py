@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -68,7 +69,7 @@ def read_networks(bundle: Bundle) -> dict[str, Network]:
         check_shapes(network.path, dict(found), dict(stated))
         for name in sorted(stated.keys() - found.keys()):
             raise InputError(f"{network.path}: does not fit the bundle; it has no neurons named {name}")
-        networks[partition.name] = network
+        networks[partition.name] = replace(network, scales=partition.scales)
     return networks
 
 

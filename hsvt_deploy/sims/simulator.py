@@ -86,7 +86,8 @@ class NodeByNode(Simulator, Generic[Array]):
     def to_numpy(self, array: Array) -> np.ndarray: ...
 
     def step(self, x: np.ndarray) -> np.ndarray:
-        previous, outputs = self._outputs, {}
+        previous = self._outputs
+        outputs: dict[str, Any] = {}
         for name, node in self.network.nodes.items():
             values = [self._last(link, previous) if link.delayed else outputs[link.source] for link in node.links]
             outputs[name] = self._functions[name](reduce(operator.add, values) if values else self.from_numpy(x))

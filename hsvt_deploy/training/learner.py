@@ -1,6 +1,7 @@
 """One optimiser step on one batch, with everything that must survive from step to step."""
 
 import copy
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from hsvt_deploy.training.loading import Batch
 from hsvt_deploy.training.loss import detection_loss
 from hsvt_deploy.training.optimizers import learning_rate_at, make_optimizers
 from hsvt_deploy.training.options import TrainOptions
+from hsvt_deploy.training.weight_rounding import rounded_weights
 
 MAX_FAILED_STEPS = 50
 """In a row. Float16's loss scaling needs up to about twenty to find its range."""
@@ -63,13 +65,16 @@ class Learner:
         dtype = _DTYPES[self.precision]
         # BatchNorm needs a frame, and every process must take part in the backward pass.
         wanted = batch.labelled if len(batch.labelled) else batch.labelled.new_zeros(1)
-        with torch.autocast(self._cluster.device.type, dtype, enabled=dtype != torch.float32):
-            predictions, state = self._parallel(batch.histograms.to(dtype), state, self._options.clip_frames, wanted)
-        loss = detection_loss(predictions, batch.labels if len(batch.labelled) else batch.labels.new_zeros(1, 1, 5))
-        total = loss.total() * bool(len(batch.labelled))
+        with self.as_deployed(self.model):
+            with torch.autocast(self._cluster.device.type, dtype, enabled=dtype != torch.float32):
+                predictions, state = self._parallel(
+                    batch.histograms.to(dtype), state, self._options.clip_frames, wanted
+                )
+            loss = detection_loss(predictions, batch.labels if len(batch.labelled) else batch.labels.new_zeros(1, 1, 5))
+            total = loss.total() * bool(len(batch.labelled))
 
-        self.model.zero_grad()
-        self._scaler.scale(total).backward()
+            self.model.zero_grad()
+            self._scaler.scale(total).backward()
         for optimizer in self._optimizers:
             self._scaler.unscale_(optimizer)
         gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
@@ -83,6 +88,10 @@ class Learner:
         self._scaler.update()
         self.step += 1
         return {"total": total.item()} | {name: part.item() for name, part in loss._asdict().items()}
+
+    def as_deployed(self, model: HsVT) -> AbstractContextManager[None]:
+        """Within it, `model` has the weights that will be exported."""
+        return rounded_weights(model) if self._options.quantize else nullcontext()
 
     def _apply_gradients(self) -> None:
         nn.utils.clip_grad_value_(self.model.parameters(), _GRADIENT_LIMIT, foreach=True)

@@ -56,7 +56,7 @@ def train(data: str | Path, config: str | Path | None = None, **options: Any) ->
         cluster.on_leader(lambda: folder.begin(settings, dataset, transfer))
         _Loop(learner, dataset, settings, folder, cluster).run(transfer)
         record = cluster.on_leader(lambda: load_checkpoint(folder.best).training)
-    return TrainingResult(folder.best, record["step"], record["map"], record["map50"])
+    return TrainingResult(folder.best, record["step"], record.get("map"), record.get("map50"))
 
 
 @dataclass
@@ -98,12 +98,19 @@ class _Loop:
                 self._validate()
 
     def _validate(self) -> None:
+        self.cluster.share_buffers(self.learner.averaged)
+        with self.learner.as_deployed(self.learner.averaged):
+            self._score_and_save()
+
+    def _score_and_save(self) -> None:
         model, spec, folder = self.learner.averaged, self.data.spec, self.folder
         score, samples = validate(model, self.data.val, spec, self.options.protocol, self.cluster)
         if self.monitor is None:
             return
-        record = {"step": self.learner.step, "map": score and score.map, "map50": score and score.map50}
-        checkpoint = Checkpoint(model, spec, record | {"protocol": self.options.protocol})
+        record: dict[str, Any] = {"step": self.learner.step, "protocol": self.options.protocol}
+        checkpoint = Checkpoint(
+            model, spec, record | (score.model_dump(include={"map", "map50", "frames"}) if score else {})
+        )
         is_best = not score or not folder.best.exists() or score.map >= load_checkpoint(folder.best).training["map"]
         for path in (folder.last, folder.best) if is_best else (folder.last,):
             save_checkpoint(checkpoint, path)

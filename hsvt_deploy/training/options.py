@@ -47,6 +47,8 @@ class TrainOptions(ModelConfig):
     )
     init: Path | None = Field(None, description="Start from the weights of an HsVT or RVT checkpoint.")
 
+    quantize: bool = Field(False, description="Train with the circuits' weights rounded to Loihi's 8 bits.")
+
     window_ms: float | None = Field(
         None, ge=0.001, le=60_000, description=f"Length of a window.  [default: the data's, else {DEFAULT_WINDOW_MS}]"
     )

@@ -32,7 +32,6 @@ def validate(
     model: HsVT, recordings: list[IndexedSource], spec: DetectorSpec, protocol: str, cluster: Cluster
 ) -> tuple[Score | None, list[Sample]]:
     """Each recording runs whole, in float32, in exactly one process. Samples come from this process's first."""
-    cluster.share_buffers(model)
     results: list[tuple[Boxes, Boxes]] = []
     samples = []
     for recording in recordings[cluster.rank :: cluster.world]:

@@ -1,0 +1,124 @@
+"""One plan on Lava's own runtime, a step at a time. This runs in a process apart from the user's."""
+
+import mmap
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from hsvt_deploy.sims.lava import processes
+from hsvt_deploy.sims.lava.compat import import_lava
+from hsvt_deploy.sims.lava.plan import Lif, Plan, Step
+from hsvt_deploy.sims.operations import Relay
+
+LIF = import_lava("lava.proc.lif.process").LIF
+RunSteps = import_lava("lava.magma.core.run_conditions").RunSteps
+Loihi2SimCfg = import_lava("lava.magma.core.run_configs").Loihi2SimCfg
+import_lava("lava.magma.compiler.compiler")
+
+_CHANNEL_SLOTS = 2  # Lava's default of 64 would take gigabytes
+
+
+class _AnonymousMemory:
+    """Stands in for Lava's manager of named shared memory, whose segments outlive a killed run.
+
+    Lava's processes are forked, so they inherit anonymous mappings, which end with their last user.
+    """
+
+    def start(self) -> None: ...
+
+    def shutdown(self) -> None: ...
+
+    def create_shared_memory(self, size: int) -> Any:
+        return SimpleNamespace(buf=memoryview(mmap.mmap(-1, size)))
+
+
+def use_anonymous_memory() -> None:
+    import_lava("lava.magma.runtime.message_infrastructure.multiprocessing").SharedMemoryManager = _AnonymousMemory
+
+
+class RunningPlan:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._models: dict[Any, type] = {}
+        self._counters: list[np.ndarray] = []
+        self._processes = {name: self._process(step) for name, step in plan.steps.items() if self._needs_process(name)}
+        self._entries = []
+        for name, process in list(self._processes.items()):
+            if name == plan.input:
+                self._entries.append(process.a_in)
+            for link in plan.steps[name].links:
+                if link.source not in self._processes:
+                    self._entries.append(process.a_in)
+                    continue
+                source = self._processes[link.source]
+                if link.delayed:
+                    shape = plan.steps[link.source].shape
+                    delay = self._process(Step(Relay(), (), shape, shape), delayed=True)
+                    source.s_out.connect(delay.a_in)
+                    source = delay
+                source.s_out.connect(process.a_in)
+        self._spiking = [name for name, step in plan.steps.items() if _fires(step)]
+        self._results = [link.source for link in plan.steps[plan.output].links]
+        self._exits = {name: self._processes[name].s_out for name in (*self._spiking, *self._results)}
+        # The pipes that Lava's Injector and Extractor use, without a process for each.
+        for port in (*self._entries, *self._exits.values()):
+            port.flag_external_pipe(buffer_size=1)
+        self._root = next(iter(self._processes.values()))
+        # Left to choose a model, Lava would import every module beside a process's own in search of one.
+        config = Loihi2SimCfg(exception_proc_model_map=self._models)
+        self._root.create_runtime(config, compile_config={"pypy_channel_size": _CHANNEL_SLOTS})
+
+    def step(self, x: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray], int]:
+        """The output, the packed spikes of each spiking node, and the saturations so far."""
+        for port in self._entries:
+            port.external_pipe_csp_send_port.send(x)
+        self._root.run(RunSteps(1, blocking=False))
+        values = {name: port.external_pipe_csp_recv_port.recv() for name, port in self._exits.items()}
+        self._root.wait()
+        output = sum(values[name] for name in self._results)
+        spikes = {name: np.packbits(values[name] > 0) for name in self._spiking}
+        return np.asarray(output, np.float32), spikes, sum(int(counter[0]) for counter in self._counters)
+
+    def _needs_process(self, name: str) -> bool:
+        """The host plays the output, and the input too where one pipe can do that."""
+        if name != self._plan.input:
+            return name != self._plan.output
+        users = [user for user, step in self._plan.steps.items() for link in step.links if link.source == name]
+        if len(users) > 1 or users == [self._plan.output]:
+            return True
+        # A pipe has its port's type. The fixed LIF's is int16, which its own shift by six bits would overflow.
+        return self._plan.fixed_point and isinstance(self._plan.steps[users[0]].operation, Lif)
+
+    def _process(self, step: Step, delayed: bool = False) -> Any:
+        counter = np.frombuffer(mmap.mmap(-1, 8), np.int64)  # shared with the forked process
+        self._counters.append(counter)
+        fixed, lif = self._plan.fixed_point, step.operation
+        if not isinstance(lif, Lif):
+            process = processes.Synapses(step, delayed, counter)
+            self._models[process] = processes.FixedSynapsesModel if fixed else processes.FloatSynapsesModel
+            return process
+        bias, v = (
+            np.broadcast_to(array, step.shape).astype(np.int32 if fixed else float) for array in (lif.bias_mant, lif.v)
+        )
+        process = LIF(
+            shape=step.shape,
+            du=lif.du,
+            dv=lif.dv,
+            vth=lif.vth or 0,
+            v=v,
+            bias_mant=bias,
+            bias_exp=lif.bias_exp,
+            saturations=counter,
+        )
+        if lif.vth is None:
+            self._models[process] = processes.FixedIntegratorModel if fixed else processes.FloatIntegratorModel
+        elif fixed:
+            self._models[process] = processes.WatchedLifModel if lif.can_saturate else processes.PyLifModelBitAcc
+        else:
+            self._models[process] = processes.PyLifModelFloat
+        return process
+
+
+def _fires(step: Step) -> bool:
+    return isinstance(step.operation, Lif) and step.operation.vth is not None

@@ -1,0 +1,86 @@
+"""Checks against Lava's stock processes, which test_lava.py runs in a process of their own."""
+
+import multiprocessing
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from hsvt_deploy.sims.lava.compat import import_lava
+from hsvt_deploy.sims.lava.plan import IntegerConvolution, Step
+from hsvt_deploy.sims.operations import Convolution
+
+source, sink = import_lava("lava.proc.io.source"), import_lava("lava.proc.io.sink")
+RunSteps = import_lava("lava.magma.core.run_conditions").RunSteps
+Loihi2SimCfg = import_lava("lava.magma.core.run_configs").Loihi2SimCfg
+
+
+def outputs(process, entry, exit_, inputs, tag, model=None):
+    """Run over (time, ...) and one step more."""
+    steps = len(inputs) + 1
+    feed = source.RingBuffer(data=np.moveaxis(inputs, 0, -1))
+    record = sink.RingBuffer(shape=exit_.shape, buffer=steps)
+    feed.s_out.connect(entry), exit_.connect(record.a_in)
+    config = Loihi2SimCfg(select_tag=tag, exception_proc_model_map={process: model} if model else {})
+    process.run(RunSteps(steps), config, compile_config={"pypy_channel_size": 2})
+    result = np.moveaxis(record.data.get(), -1, 0)
+    process.stop()
+    return result
+
+
+def synapses():
+    from hsvt_deploy.sims.lava import processes
+
+    def ours(operation, inputs, shape, tag, model):
+        process = processes.Synapses(Step(operation, (), inputs.shape[1:], shape), False, np.zeros(1, int))
+        return outputs(process, process.a_in, process.s_out, inputs, tag, model)[:-1]
+
+    rng = np.random.default_rng(0)
+    inputs, weight = rng.normal(size=(3, 5, 7, 2)), rng.normal(size=(4, 2, 3, 3)).astype(np.float32)
+    # Stock Conv takes (width, height, channels), and flips its kernel.
+    conv = import_lava("lava.proc.conv.process").Conv(
+        weight=weight[:, :, ::-1, ::-1].transpose(0, 3, 2, 1),
+        input_shape=(7, 5, 2),
+        padding=1,
+        stride=2,
+        num_message_bits=16,
+    )
+    expected = outputs(conv, conv.s_in, conv.a_out, inputs.swapaxes(1, 2), "floating_pt")[1:].swapaxes(1, 2)
+    operation = Convolution(weight, np.zeros(4), (2, 2), (1, 1))
+    np.testing.assert_allclose(
+        ours(operation, inputs, (3, 4, 4), "floating_pt", processes.FloatSynapsesModel), expected, atol=1e-5
+    )
+
+    inputs, weight = rng.integers(-2047, 2048, (3, 200)), 2 * rng.integers(-127, 128, (6, 200))
+    dense = import_lava("lava.proc.dense.process").Dense(weights=weight, weight_exp=-8, num_message_bits=16)
+    expected = outputs(dense, dense.s_in, dense.a_out, inputs, "fixed_pt")[1:]
+    operation = IntegerConvolution(Convolution(weight[:, :, None, None].astype(float), np.zeros(6)), 8, 2**15 - 1)
+    found = ours(operation, inputs[:, None, None], (1, 1, 6), "fixed_pt", processes.FixedSynapsesModel)
+    assert expected.any()
+    np.testing.assert_array_equal(found[:, 0, 0], expected)
+
+
+def netx(folder, name, input_path, output_path):
+    """Load every file, run one, and save its last layer's potential once the last input has reached it."""
+    Network = import_lava("lava.lib.dl.netx").hdf5.Network
+    networks = {path.stem: Network(str(path), input_message_bits=16) for path in Path(folder).glob("*.net")}
+    assert all(len(network) == 3 for network in networks.values())
+    network, inputs = networks[name], np.load(input_path).swapaxes(1, 2)
+    # Each layer lags a step, in which its bias alone must not charge it. So it is lent when the first input arrives.
+    biases = [layer.neuron.bias_mant.init for layer in network.layers]
+    for layer in network.layers:
+        layer.neuron.bias_mant.init = 0
+    feed = source.RingBuffer(data=np.moveaxis(inputs, 0, -1))
+    feed.s_out.connect(network.inp)
+    config = Loihi2SimCfg(select_tag="fixed_pt")
+    for layer, bias in zip(network.layers, biases, strict=True):
+        network.run(RunSteps(1), config, compile_config={"pypy_channel_size": 2})
+        layer.neuron.bias_mant.set(bias)
+    network.run(RunSteps(len(inputs)), config)
+    np.save(output_path, network.out_layer.neuron.v.get().swapaxes(0, 1))
+    network.stop()
+
+
+if __name__ == "__main__":
+    multiprocessing.set_start_method("fork")
+    {"synapses": synapses, "netx": netx}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,74 @@
+from itertools import pairwise
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hsvt_deploy.spec import Size
+from hsvt_deploy.training.augmentation import View
+from hsvt_deploy.training.data import IndexedSource, survey
+from hsvt_deploy.training.loading import load_batches
+from hsvt_deploy.training.options import TrainOptions
+from hsvt_deploy.training.sampling import ClipSampler
+
+# As in GEN1: labels now and then, with long gaps.
+SPARSE = [IndexedSource(None, 300, np.array([*range(10, 100, 5), 250, 255])) for _ in range(4)]
+
+
+def test_half_the_batch_streams_and_every_clip_has_a_label():
+    options = TrainOptions(steps=200, batch=4, clip_frames=7, stream_clips=1000, crop_steps=0.5, overlay=0)
+    batches = list(ClipSampler(SPARSE, options).batches())
+    for before, after in pairwise(batches):
+        for old, new in zip(before, after, strict=True):
+            (excerpt,) = new.excerpts
+            assert np.isin(np.arange(7) + excerpt.start, SPARSE[0].labelled).any()
+            if new.continues:
+                assert (excerpt, new.cropped) == (
+                    old.excerpts[0]._replace(start=old.excerpts[0].start + 7),
+                    old.cropped,
+                )
+    shares = np.mean([[clip.continues for clip in batch] for batch in batches], axis=0)
+    assert shares[:2].min() > 0.6 and not shares[2:].any()
+
+
+def test_processes_train_on_different_recordings():
+    def seen(rank):
+        batches = ClipSampler(SPARSE, TrainOptions(steps=50), rank, world=2).batches()
+        return {excerpt.recording for batch in batches for clip in batch for excerpt in clip.excerpts}
+
+    assert (seen(0), seen(1)) == ({0, 1}, {2, 3})
+
+
+@given(st.integers(0, 10**6))
+def test_boxes_stay_on_their_events_in_any_view(seed):
+    histogram, corners = np.zeros((20, 60, 90), np.uint8), np.array([[30.0, 10, 50, 40]])
+    histogram[3, 10:40, 30:50] = 2
+    view = View.random(seed, Size(90, 60), Size(64, 48), corners, TrainOptions(zoom=2, stretch=1.3))
+    canvas = np.zeros((48, 64, 20), np.uint8)
+    view.paint(histogram, canvas, seed)
+    ((x, y, width, height),), (visible,) = view.map_boxes(corners)
+    assert set(np.unique(canvas)) <= {0, 2} and canvas.sum() == canvas[..., 3].sum()
+    if visible:
+        rows, columns = np.nonzero(canvas[..., 3])
+        painted = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+        np.testing.assert_allclose(painted, [x - width / 2, y - height / 2, x + width / 2, y + height / 2], atol=0.51)
+
+
+def test_a_batch_is_the_recordings_frames_and_labels(scenes):
+    options = TrainOptions(steps=1, batch=2, clip_frames=3, zoom=1, flip=False, overlay=0, drop_events=0, stretch=1)
+    data = survey(scenes, options)
+    (batch,), (clips,) = load_batches(data, options), ClipSampler(data.train, options).batches()
+    excerpt = clips[1].excerpts[0]
+    footage = data.train[excerpt.recording].source.open(data.spec)
+    assert np.array_equal(batch.histograms[1::2], np.stack(list(footage.histograms(excerpt.start, excerpt.start + 3))))
+    expected = footage.labels[footage.labels["t"] == footage.ends_us[excerpt.start + 2]]
+    found = batch.labels[batch.labelled.tolist().index(2 * 2 + 1), : len(expected)]
+    np.testing.assert_allclose(found[:, 0], expected["x"] + expected["w"] / 2, atol=1e-4)
+    assert found[:, 4].tolist() == expected["class_id"].tolist()
+
+
+def test_loader_processes_give_the_same_batches(scenes):
+    alone, shared = (TrainOptions(steps=4, workers=workers, drop_events=0.5) for workers in (0, 2))
+    data = survey(scenes, alone)
+    torch.testing.assert_close(list(load_batches(data, shared, 1)), list(load_batches(data, alone))[1:])
