@@ -24,7 +24,8 @@ from hsvt_deploy.model.checkpoint import SHIPPED_CHECKPOINT, Checkpoint, load_ch
 from hsvt_deploy.model.survey import Survey, survey_model
 from hsvt_deploy.options import gather_options
 from hsvt_deploy.outputs import output_folder
-from hsvt_deploy.sims.lava.quantisation import choose_scales, quantise
+from hsvt_deploy.sims.lava.quantisation import quantise
+from hsvt_deploy.sims.lava.scales import choose_scales
 from hsvt_deploy.sims.network import lower_graph
 
 _CHECKPOINT_FILE = "checkpoint.safetensors"

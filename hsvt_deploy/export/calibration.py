@@ -10,7 +10,7 @@ import torch
 from hsvt_deploy.events.datasets import find_sources
 from hsvt_deploy.model.checkpoint import Checkpoint
 from hsvt_deploy.model.memory import State
-from hsvt_deploy.sims.lava.quantisation import RangeMeter
+from hsvt_deploy.sims.lava.scales import RangeMeter
 from hsvt_deploy.sims.network import Network
 
 _FRAMES = 200
@@ -21,7 +21,7 @@ _RECORDINGS = 10
 def measure_ranges(
     checkpoint: Checkpoint, networks: dict[str, Network], data: Path
 ) -> tuple[dict[str, dict[str, float]], int]:
-    """Run the checkpoint over the middle of recordings spread through `data`. Returns the ranges and the frames used."""
+    """Run the checkpoint over the middle of recordings spread through `data`. Returns ranges and a frame count."""
     sources = find_sources(data)
     sources = sources[:: math.ceil(len(sources) / _RECORDINGS)]
     meters = {name: RangeMeter(network) for name, network in networks.items()}

@@ -5,8 +5,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from hsvt_deploy.sims.lava.integer_form import MAX_THRESHOLD
 from hsvt_deploy.sims.lava.plan import IntegerConvolution, Lif, Step
-from hsvt_deploy.sims.lava.quantisation import MAX_THRESHOLD, IntegerNetwork
+from hsvt_deploy.sims.lava.quantisation import IntegerNetwork
 
 NO_GRADED_OUTPUT = "a graded output port: the result is the last layer's potential `v`, which the host must read"
 

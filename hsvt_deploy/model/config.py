@@ -49,7 +49,7 @@ class ModelConfig(Record):
         0.5, ge=0, lt=1, description="Share of a LIF's potential left after a step; rounded to a multiple of 1/4096."
     )
     threshold: float = Field(1.0, gt=0, description="Firing threshold.")
-    layer_scale: float = Field(0.1, gt=0, description="Starting value of LayerScale.")
+    layer_scale: float = Field(0.3, gt=0, description="Starting value of LayerScale.")
 
     @property
     def dimensions(self) -> Dimensions:

@@ -8,7 +8,7 @@ import numpy as np
 from hsvt_deploy.errors import InputError, reading
 from hsvt_deploy.outputs import atomic_file
 from hsvt_deploy.progress import console
-from hsvt_deploy.sims.lava.quantisation import RangeMeter, choose_scales
+from hsvt_deploy.sims.lava.scales import RangeMeter, choose_scales
 from hsvt_deploy.sims.network import Network, read_network
 from hsvt_deploy.sims.operations import to_channels_last
 from hsvt_deploy.sims.registry import simulator_kind

@@ -47,7 +47,7 @@ class Learner:
         self.state: State = {}
         self._options, self._cluster = options, cluster
         self._parallel = cluster.parallel(model)
-        self._optimizers = make_optimizers(model, options)
+        self._optimizers = make_optimizers(model, options, _DTYPES[self.precision])
         self._scaler = torch.amp.GradScaler(cluster.device.type, enabled=self.precision == "fp16")
         self._failed_steps = 0
         self._statistics = [buffer for name, buffer in model.named_buffers() if "running_" in name]

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from hsvt_deploy.training.muon import Muon
 from hsvt_deploy.training.options import TrainOptions
 
 _MUON_MIN_ROWS = 16  # narrower layers are the head's outputs, whose rows have unlike scales
@@ -17,7 +18,7 @@ def learning_rate_at(step: int, options: TrainOptions) -> float:
     return options.learning_rate * float(np.interp(step, [0, options.warmup * last, last], [1 / 20, 1, 1e-4]))
 
 
-def make_optimizers(model: nn.Module, options: TrainOptions) -> list[torch.optim.Optimizer]:
+def make_optimizers(model: nn.Module, options: TrainOptions, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
     """AdamW, and with `muon` a second optimiser that takes over the hidden weight matrices."""
     hidden, other_matrices, vectors = [], [], []
     for parameter in model.parameters():
@@ -29,21 +30,4 @@ def make_optimizers(model: nn.Module, options: TrainOptions) -> list[torch.optim
             other_matrices.append(parameter)
     groups: list[dict[str, Any]] = [{"params": other_matrices}, {"params": vectors, "weight_decay": 0.0}]
     adamw = torch.optim.AdamW(groups, weight_decay=options.weight_decay, fused=True)
-    return [adamw, _KernelMuon(hidden, options.weight_decay)] if hidden else [adamw]
-
-
-class _KernelMuon(torch.optim.Muon):
-    """torch's Muon takes matrices only, so it is given a matrix view of each channels-last kernel."""
-
-    def __init__(self, parameters: list[nn.Parameter], weight_decay: float) -> None:
-        self._views = {parameter: _as_matrix(parameter.detach()) for parameter in parameters}
-        super().__init__(list(self._views.values()), weight_decay=weight_decay, adjust_lr_fn="match_rms_adamw")
-
-    def step(self, closure: Any = None) -> Any:
-        for parameter, view in self._views.items():
-            view.grad = None if parameter.grad is None else _as_matrix(parameter.grad)
-        return super().step(closure)
-
-
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.movedim(1, -1).view(len(tensor), -1)
+    return [adamw, Muon(hidden, options.weight_decay, dtype)] if hidden else [adamw]

@@ -11,6 +11,7 @@ from hsvt_deploy.options import AnyCase, CommaList
 from hsvt_deploy.spec import MAX_CLASSES, CheckedSize
 
 DEFAULT_WINDOW_MS = 50
+_LEARNING_RATE = 6e-3
 
 _PAPER_BATCH = {"tiny": 8, "small": 4, "base": 4}
 _PAPER = {
@@ -19,7 +20,10 @@ _PAPER = {
     "stream_clips": 1000,
     "crop_steps": 0,
     "zoom": 1.5,
+    "stretch": 1,
     "overlay": 0,
+    "drop_events": 0,
+    "optimizer": "adamw",
     "warmup": 0.005,
     "weight_decay": 0,
     "average_steps": 0,
@@ -64,24 +68,26 @@ class TrainOptions(ModelConfig):
     batch: int = Field(4, ge=1, description="Clips a step in each process; half continue streams.")
     clip_frames: int = Field(4, ge=1, description="Windows in a clip; gradients reach no further back.")
     stream_clips: int = Field(8, ge=1, description="Most clips that a stream runs before it starts elsewhere.")
-    learning_rate: float = Field(2e-3, gt=0, description="Peak of the one-cycle schedule.")
-    warmup: float = Field(0.05, ge=0, lt=1, description="Share of the steps over which the learning rate rises.")
-    weight_decay: float = Field(0.05, ge=0, description="AdamW's decay of weight matrices.")
-    optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = Field(
-        "adamw", description="Optimiser of the weight matrices."
+    learning_rate: float = Field(
+        _LEARNING_RATE, gt=0, description="Peak of the one-cycle schedule; with --init a tenth."
     )
-    average_steps: int = Field(100, ge=0, description="Validate and save a moving average over this many steps.")
+    warmup: float = Field(0.05, ge=0, lt=1, description="Share of the steps over which the learning rate rises.")
+    weight_decay: float = Field(0.1, ge=0, description="Decay of weight matrices.")
+    optimizer: Annotated[Literal["adamw", "muon"], AnyCase] = Field(
+        "muon", description="Optimiser of the weight matrices."
+    )
+    average_steps: int = Field(200, ge=0, description="Validate and save a moving average over this many steps.")
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], AnyCase] = Field(
         "auto", description="Arithmetic; auto is mixed precision where the hardware has it."
     )
 
     crop: CheckedSize = Field("160x128", validate_default=True, description="Size of the training crops.")  # type: ignore[assignment]
-    crop_steps: float = Field(0.9, ge=0, le=1, description="Share of the steps on crops; the rest see whole frames.")
+    crop_steps: float = Field(0.95, ge=0, le=1, description="Share of the steps on crops; the rest see whole frames.")
     flip: bool = Field(True, description="Mirror half of the clips.")
-    zoom: float = Field(1.3, ge=1, le=4, description="Largest factor by which clips are enlarged or shrunk.")
-    stretch: float = Field(1.0, ge=1, le=2, description="Largest factor by which the aspect ratio changes.")
-    overlay: float = Field(0.5, ge=0, le=1, description="Share of the clips that get a second clip's events added.")
-    drop_events: float = Field(0.0, ge=0, lt=1, description="Largest share of a clip's counts that are dropped.")
+    zoom: float = Field(1.6, ge=1, le=4, description="Largest factor by which clips are enlarged or shrunk.")
+    stretch: float = Field(1.2, ge=1, le=2, description="Largest factor by which the aspect ratio changes.")
+    overlay: float = Field(0.8, ge=0, le=1, description="Share of the clips that get a second clip's events added.")
+    drop_events: float = Field(0.5, ge=0, lt=1, description="Largest share of a clip's counts that are dropped.")
 
     validate_every: int | None = Field(None, ge=1, description="Steps between validations.  [default: a fifth of all]")
     save_every: int = Field(100, ge=1, description="Steps between saves for --resume.")
@@ -94,7 +100,7 @@ class TrainOptions(ModelConfig):
     def _fill_from_recipe(cls, given: dict[str, Any]) -> dict[str, Any]:
         recipe = RECIPES.get(str(given.get("recipe")).lower())
         if recipe is None:
-            return given
+            return {"learning_rate": _LEARNING_RATE / 10} | given if given.get("init") else given
         batch = _PAPER_BATCH.get(str(given.get("size", "tiny")).lower(), 1)
         return recipe | {"batch": batch, "learning_rate": 2e-4 * (batch / 8) ** 0.5} | given
 

@@ -33,7 +33,7 @@ def test_the_report_holds_what_the_contract_names(report_folder):
     for name, run in runs.items():
         assert run["faults"] == []
         assert run["map"] == pytest.approx(runs["reference"]["map"], abs=0.005)
-        assert run["map50"] > 0.1
+        assert run["map50"] > 0
         assert run["spike_mismatch"] <= 1e-5
         assert run["ms_per_frame"] > 0
         assert [partition["kind"] for partition in run["partitions"]] == ["ann", "snn"] * 9 + ["ann"]

@@ -18,7 +18,8 @@ import hsvt_deploy
 from hsvt_deploy.errors import SimulatorError
 from hsvt_deploy.sims.lava import compat
 from hsvt_deploy.sims.lava.plan import IntegerConvolution, Lif
-from hsvt_deploy.sims.lava.quantisation import choose_scales, quantise
+from hsvt_deploy.sims.lava.quantisation import quantise
+from hsvt_deploy.sims.lava.scales import choose_scales
 from hsvt_deploy.sims.network import lower_graph
 from hsvt_deploy.sims.registry import simulator_kind
 from hsvt_deploy.sims.runs import read_networks
@@ -116,7 +117,7 @@ def test_saturation_is_counted_at_the_input_the_sums_and_the_state():
 def test_a_threshold_beyond_17_bits_is_refused():
     network = lower_graph(nir.NIRGraph.from_list(nir.IF(np.ones(1), np.ones(1))), 1.0, Path("toy"))
     with pytest.raises(hsvt_deploy.InputError, match=r"'if'.*17 bits"):
-        quantise(network, dict.fromkeys(network.nodes, (2.0 ** 17,)))
+        quantise(network, dict.fromkeys(network.nodes, (2.0**17,)))
 
 
 def in_stock_lava(*args):

@@ -1,5 +1,7 @@
 """Every simulator against hand-computed traces, torch's own layers, and the NIR paper's graphs."""
 
+from itertools import pairwise
+
 import nir
 import numpy as np
 import pytest
@@ -33,7 +35,7 @@ def run(tmp_path):
     def run_graph(sim, inputs, nodes, edges=None, dt=1.0):
         inputs, names = np.array(inputs, np.float32), ["in", *nodes, "out"]
         ends = {"in": nir.Input(np.array(inputs.shape[1:])), "out": nir.Output(np.array([1]))}
-        graph = nir.NIRGraph(nodes | ends, edges or list(zip(names, names[1:], strict=False)), type_check=False)
+        graph = nir.NIRGraph(nodes | ends, edges or list(pairwise(names)), type_check=False)
         nir.write(tmp_path / "graph.nir", graph)
         return simulate(tmp_path / "graph.nir", inputs, sim, dt)
 
@@ -113,7 +115,7 @@ def test_convolution_pooling_and_flatten_are_torchs(run, sim):
     y = functional.avg_pool2d(4 * functional.avg_pool2d(y, 2, 2, (1, 0)), (2, 3), 2)
     expected = y.flatten(1).numpy() @ dense.T
     assert run(sim, x, nodes) == pytest.approx(
-        expected, abs=np.abs(expected).max() * (0.03 if "fixed" in sim else 1e-5)
+        expected, abs=float(np.abs(expected).max()) * (0.03 if "fixed" in sim else 1e-5)
     )
 
 

@@ -13,6 +13,8 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import numpy as np
+
 from hsvt_deploy.errors import InputError
 
 INSTALL_COMMAND = (
@@ -39,6 +41,8 @@ def import_lava(name: str) -> Any:
     require_lava("lava-dl" if name.startswith("lava.lib.dl") else "lava-nc")
     try:
         with _mended_imports():
+            if name.startswith(("lava.lib.dl.netx", "lava.proc.conv")):
+                _widen_conv_groups()
             return import_module(name)
     except ModuleNotFoundError as error:
         raise InputError(f"Lava needs {error.name}, which is not installed. Run: {INSTALL_COMMAND}") from error
@@ -63,6 +67,13 @@ def _mended_imports() -> Iterator[None]:
         builder_log.disabled = was_disabled
         if stands_in:
             del sys.modules[detection]
+
+
+def _widen_conv_groups() -> None:
+    """`Conv` divides its channels by an int8, which NumPy 2 refuses from 128 channels on."""
+    models = import_module("lava.proc.conv.models")
+    for model in (models.PyConvModelFloat, models.PyConvModelFixed):
+        model.groups = dataclasses.replace(model.groups, d_type=np.int32)
 
 
 def _import_var_model() -> None:

@@ -53,7 +53,7 @@ class _SynapsesModel(PyLoihiProcessModel):
                 # Floats add whole numbers exactly while the sums fit their mantissa.
                 exact = np.float32 if np.abs(x).max() * self._largest_row_sum < 2**24 else np.float64
                 total = convolve(x.astype(exact), convolution).astype(np.int64 if exact is np.float64 else np.int32)
-                total >>= shift
+                total = total >> shift if shift >= 0 else total << -shift
                 if convolution.bias.any():
                     total += convolution.bias.astype(total.dtype)
                 return _clipped(total, limit, self.proc_params["saturations"])
