@@ -17,12 +17,12 @@ def movie_writer(path: Path, frame_us: int) -> Iterator[Callable[[Image.Image], 
     with av.open(str(path.absolute()), "w", format="mp4") as container:
         container.metadata["comment"] = _MARK
         stream = container.add_stream("libx264", Fraction(1_000_000, frame_us), {"preset": "veryfast", "crf": "23"})
-        stream.pix_fmt = "yuv420p"  # the one that every player shows; it needs even sides
+        stream.codec_context.pix_fmt = "yuv420p"  # the one that every player shows; it needs even sides
 
         def add(image: Image.Image) -> None:
             even = image.crop((0, 0, image.width + image.width % 2, image.height + image.height % 2))
             if not stream.codec_context.is_open:
-                stream.width, stream.height = even.size
+                stream.codec_context.width, stream.codec_context.height = even.size
             container.mux(stream.encode(av.VideoFrame.from_image(even)))
 
         yield add

@@ -1,14 +1,11 @@
 """Finding the recordings of a split, whatever its layout."""
 
-import json
 from pathlib import Path
 
-from hsvt_deploy.errors import InputError, reading
+from hsvt_deploy.errors import InputError
 from hsvt_deploy.events import pedro_layout, prophesee_layout, rvt_layout
+from hsvt_deploy.events.class_names import read_class_names
 from hsvt_deploy.events.footage import Source
-
-CLASS_NAMES_FILE = "label_map_dictionary.json"
-"""Prophesee's `{"0": "pedestrian", ...}`, in the dataset's top folder."""
 
 SPLITS = ("train", "val", "test")
 
@@ -41,14 +38,5 @@ def split_folder(dataset: Path, split: str) -> Path | None:
     return None
 
 
-def write_class_names(dataset: Path, classes: tuple[str, ...]) -> None:
-    (dataset / CLASS_NAMES_FILE).write_text(json.dumps(dict(enumerate(classes))))
-
-
 def stated_classes(dataset: Path) -> tuple[str, ...] | None:
-    path = dataset / CLASS_NAMES_FILE
-    if not path.exists():
-        return pedro_layout.stated_classes(dataset)
-    with reading(path, "map from class ids 0, 1, ... to names"):
-        names = json.loads(path.read_bytes())
-        return tuple(str(names[str(class_id)]) for class_id in range(len(names)))
+    return read_class_names(dataset) or pedro_layout.stated_classes(dataset)

@@ -21,7 +21,7 @@ def draw_frame(
     off, on = (half.sum(axis=0, dtype=np.int16) for half in (histogram[:TIME_BINS], histogram[TIME_BINS:]))
     balance = np.where((on == off) & (on > 0), 1, np.sign(on - off))
     image = Image.fromarray(_EVENT_COLOURS[balance + 1])
-    zoom = max(640 // max(image.size), 1)  # text needs more pixels than small sensors have
+    zoom = -(-600 // max(image.size))  # text needs more pixels than small sensors have
     image = image.resize((image.width * zoom, image.height * zoom), Image.Resampling.NEAREST)
     draw = ImageDraw.Draw(image)
     if labels is not None:

@@ -45,6 +45,8 @@ class FrameLabels:
         """With ids that count in `classes`, which holds all of its own."""
         if self.classes is None:
             return self
+        for name in sorted(set(self.classes) - set(classes)):
+            raise ValueError(f"its class {name!r} is none of {', '.join(classes)}")
         boxes = self.boxes.copy()
         boxes["class_id"] = np.array([classes.index(name) for name in self.classes], int)[boxes["class_id"]]
         return replace(self, boxes=boxes, classes=classes)
@@ -117,6 +119,15 @@ def yolo_classes(folder: Path) -> tuple[str, ...] | None:
             with reading(path, "list of classes"):
                 return tuple(filter(None, map(str.strip, path.read_text("utf-8-sig").splitlines())))
     return None
+
+
+def voc_classes(paths: list[Path]) -> tuple[str, ...]:
+    """Every name in these files, in alphabetical order. Several times quicker than reading their boxes."""
+    names: set[str] = set()
+    for path in paths:
+        with reading(path, "label file"):
+            names.update((name.text or "").strip() for name in ElementTree.parse(path).iterfind("object/name"))
+    return tuple(sorted(names))
 
 
 def _recognise(rows: np.ndarray, lone_numbers: list[int]) -> str:

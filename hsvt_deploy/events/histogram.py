@@ -9,12 +9,14 @@ from hsvt_deploy.spec import HISTOGRAM_CHANNELS, TIME_BINS, Size
 
 MAX_COUNT = 10
 
+_BATCH = 1024
+
 Histogram = NDArray[np.uint8]
 """(20, height, width); channel = polarity * 10 + time bin."""
 
 
 def stacked_histogram(events: Events, sensor: Size) -> Histogram:
-    """Count events in ten bins that span the first to the last event. Counts stop at ten."""
+    """Count events, which are in time order, in ten bins from the first to the last. Counts stop at ten."""
     histogram = np.zeros((HISTOGRAM_CHANNELS, sensor.height, sensor.width), np.uint8)
     count_into(histogram, events)
     return histogram
@@ -44,18 +46,26 @@ def downsampled(histogram: Histogram, factor: int) -> Histogram:
     return np.ascontiguousarray(centres[:, : height // factor, : width // factor])
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, nogil=True, error_model="numpy")
 def _count(t_us: np.ndarray, x: np.ndarray, y: np.ndarray, polarity: np.ndarray, histogram: np.ndarray) -> int:
     """Returns the index of the first event outside the sensor, or -1."""
     _, height, width = histogram.shape
-    first_us = t_us.min()
-    duration = np.float32(max(t_us.max() - first_us, 1))
-    for i in range(len(t_us)):
-        if not (0 <= x[i] < width and 0 <= y[i] < height):
-            return i
-        # In float32, as RVT computes it: wider arithmetic moves events at the edge of a bin.
-        time_bin = min(int(np.float32(t_us[i] - first_us) / duration * np.float32(TIME_BINS)), TIME_BINS - 1)
-        channel = time_bin + (TIME_BINS if polarity[i] > 0 else 0)
-        if histogram[channel, y[i], x[i]] < MAX_COUNT:
-            histogram[channel, y[i], x[i]] += 1
+    first_us = np.int64(t_us[0])
+    duration = np.float32(max(np.int64(t_us[-1]) - first_us, 1))
+    counts = histogram.reshape(-1)
+    places = np.empty(_BATCH, np.uint32)
+    for start in range(0, len(t_us), _BATCH):
+        batch = min(_BATCH, len(t_us) - start)
+        for j in range(batch):
+            i = np.uint64(start + j)
+            column, row = np.uint64(np.int64(x[i])), np.uint64(np.int64(y[i]))  # negative ones become huge
+            if column >= np.uint64(width) or row >= np.uint64(height):
+                return start + j
+            # In float32, as RVT computes it: wider arithmetic moves events at the edge of a bin.
+            share = np.float32(np.int64(t_us[i]) - first_us) / duration
+            channel = min(max(int(share * np.float32(TIME_BINS)), 0), TIME_BINS - 1) + TIME_BINS * (polarity[i] > 0)
+            places[j] = (channel * height + np.int64(row)) * width + np.int64(column)
+        # A loop of its own, so short that the processor has many cache misses under way at once.
+        for place in places[:batch]:
+            counts[place] += counts[place] < MAX_COUNT
     return -1

@@ -5,25 +5,30 @@ Samples that follow one another in time are joined into one recording, so that t
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from hsvt_deploy.errors import InputError
+from hsvt_deploy.errors import InputError, reading
+from hsvt_deploy.events.class_names import read_class_names
+from hsvt_deploy.events.columns import to_events
 from hsvt_deploy.events.event_array import NO_EVENTS, Events, join_events, split_at
 from hsvt_deploy.events.footage import EventFootage, Footage, Source
-from hsvt_deploy.events.frame_labels import FrameLabels, read_image_labels, shared_classes, yolo_classes
+from hsvt_deploy.events.frame_labels import FrameLabels, read_image_labels, voc_classes, yolo_classes
 from hsvt_deploy.events.labels import Boxes
 from hsvt_deploy.events.prophesee_layout import visible_entries
-from hsvt_deploy.events.readers.numpy_files import NpyRecording
+from hsvt_deploy.events.readers.tables import chunk_columns
 from hsvt_deploy.events.recording import Recording
+from hsvt_deploy.events.stored_array import open_npy
 from hsvt_deploy.spec import DetectorSpec, Size
 
 SAMPLE_US = 40_000
 DAVIS346 = Size(346, 260)
 """PEDRo's camera. Only its VOC files state the size."""
 
+_MAX_SAMPLE_US = 10_000_000
 _LABEL_FOLDERS = {"xml": ".xml", "yolo": ".txt"}
 
 
@@ -49,10 +54,15 @@ class PedroSource(Source):
         return None
 
     def read_labels(self) -> Boxes:
-        """A sample's boxes stand at its last event."""
+        return self._labels
+
+    @cached_property
+    def _labels(self) -> Boxes:
+        """A sample's boxes stand at its last event. Kept, since each clip would parse hundreds of files."""
         parts, sensor = [], self.stated_sensor()
         for sample in self.samples:
-            parts.append(read_image_labels(sample.label_path).among(self.classes).scaled(sensor, sensor))
+            with reading(sample.label_path.parent, "folder of labels"):
+                parts.append(read_image_labels(sample.label_path).among(self.classes).scaled(sensor, sensor))
             parts[-1]["t"] = sample.last_us
         return np.concatenate(parts)
 
@@ -72,7 +82,8 @@ class _JoinedSamples(Recording):
         previous = NO_EVENTS
         for sample in self._samples:
             if sample.last_us >= from_us:
-                events = NpyRecording(sample.path).read()
+                with reading(sample.path, "recording"), open_npy(sample.path) as stored:
+                    events = to_events(chunk_columns(stored[:]), "us")
                 yield _without_repeats(events, previous)
                 previous = events
 
@@ -123,7 +134,7 @@ def stated_classes(dataset: Path) -> tuple[str, ...] | None:
     """The names in the VOC files of all splits, or YOLO's list. None for another layout."""
     if not (dataset / "numpy").is_dir():
         return None
-    named = shared_classes([read_image_labels(path) for path in sorted(dataset.glob("xml/*/[!.]*.xml"))])
+    named = read_class_names(dataset) or voc_classes(sorted(dataset.glob("xml/*/[!.]*.xml")))
     return named or yolo_classes(dataset / "yolo")
 
 
@@ -139,7 +150,13 @@ def _label_files(folder: Path) -> dict[str, Path]:
 
 
 def _sample(path: Path, label_path: Path) -> _Sample:
-    return _Sample(*NpyRecording(path).span_us, path, label_path)
+    with reading(path, "recording"), open_npy(path) as stored:
+        if not stored.shape[0]:
+            raise ValueError("it holds no events")
+        first_us, last_us = to_events(chunk_columns(np.concatenate([stored[:1], stored[-1:]])), "us")["t"].tolist()
+        if not 0 <= last_us - first_us <= _MAX_SAMPLE_US:
+            raise ValueError(f"its times run from {first_us} to {last_us} us, which is no sample of about 40 ms")
+    return _Sample(first_us, last_us, path, label_path)
 
 
 def _source(samples: list[_Sample], classes: tuple[str, ...]) -> Source:

@@ -43,7 +43,7 @@ class RvtSource(Source):
             return None
         ends_us, frames = self._index("timestamps_us.npy"), self._index("objframe_idx_2_repr_idx.npy")
         with reading(self.label_path, "label file"), open_npz(self.label_path) as stored:
-            labels, starts = np.array(stored["labels"]), np.asarray(stored["objframe_idx_2_label_idx"])
+            labels, starts = np.asarray(stored["labels"]), np.asarray(stored["objframe_idx_2_label_idx"])
             if len(starts) != len(frames) or not np.all((frames >= 0) & (frames < len(ends_us))):
                 raise ValueError(f"its frames do not match the index in {self.path.parent}")
             labels["t"] = np.repeat(ends_us[frames], np.diff(starts, append=len(labels)).astype(np.int64))

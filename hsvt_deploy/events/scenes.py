@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hsvt_deploy.events.datasets import write_class_names
+from hsvt_deploy.events.class_names import write_class_names
 from hsvt_deploy.events.event_array import Events, join_events, make_events
 from hsvt_deploy.events.labels import BOX_DTYPE, Boxes
 from hsvt_deploy.events.prophesee_layout import EVENTS_ENDING, LABEL_ENDING

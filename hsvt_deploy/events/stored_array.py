@@ -35,7 +35,7 @@ class StoredArray:
         return self._read(self._file, start * width, (stop - start) * width).reshape(-1, *self.shape[1:])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        values = self._read(self._file, 0, math.prod(self.shape))
+        values = self._read(self._file, 0, math.prod(self.shape)).copy()
         return values.reshape(self.shape, order="F" if self._by_column else "C")
 
     @cached_property

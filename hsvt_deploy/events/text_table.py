@@ -14,11 +14,16 @@ MAX_LINE_CHARACTERS = 10_000
 _BLOCK_LINES = 1 << 15
 _MIN_COLUMNS = 4
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|true|false|nan", re.IGNORECASE | re.ASCII)
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
-_GROUPED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_GROUPED_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _QUOTED_DECIMAL_COMMA = re.compile(r'"(-?\d+),(\d+)"')
 _FILLER = ' \t\n,;|"\x1a'
-_COMMENT_MARKS = "#%"
+_COMMENT_MARKS = ("#", "%", "```")
+_SPREADSHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NUM!", "#REF!", "#VALUE!")
+
+
+def _is_comment(line: str) -> bool:
+    line = line.lstrip()
+    return line.startswith(_COMMENT_MARKS) and not line.startswith(_SPREADSHEET_ERRORS)
 
 
 class TextTable:
@@ -30,25 +35,25 @@ class TextTable:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.preamble: list[str] = []
-        for number, line in islice(self._lines(), MAX_PREAMBLE_LINES):
-            if line.lstrip()[:1] not in _COMMENT_MARKS and self._adopt(line):
+        lines = ((number, line) for number, line in self._lines() if line.strip(_FILLER))
+        for number, line in islice(lines, MAX_PREAMBLE_LINES):
+            if not _is_comment(line) and self._adopt(line):
                 self._first_line = number
                 break
-            if line.strip(_FILLER):
-                self.preamble.append(line.strip())
+            self.preamble.append(line.strip())
         else:
-            if any("\0" in line for line in self.preamble):
-                raise ValueError("it is binary, or text in UTF-16; text must be UTF-8")
             raise ValueError(f"no row of {_MIN_COLUMNS} or more numbers near its start")
-        for line in self.preamble:
-            numbers = [bool(_NUMBER.fullmatch(cell)) for cell in self._cells(line)]
-            if len(numbers) > 2 and numbers[0] and sum(numbers) >= len(numbers) - 1:
-                raise ValueError(f"its first row, {line[:60]!r}, is unlike the others")
+        # A first row with one bad cell must pass neither for a title nor for a row with a column of words.
+        faulty = [above for above in self.preamble[-1:] if self._is_nearly_a_row(above)]
+        if self._has_words and len(self._numeric_cells(next(lines, (0, ""))[1])) > self.columns:
+            faulty.append(line.strip())
+        if faulty:
+            raise ValueError(f"its first row, {faulty[0][:60]!r}, has a cell that is missing or not a number")
 
     def headers(self) -> Iterator[list[str]]:
         """The lines above the table that could name its columns, nearest first."""
         for line in reversed(self.preamble):
-            line = line.lstrip(_COMMENT_MARKS + " ")
+            line = line.lstrip("#% ")
             if self._separator is None:
                 line = re.sub(r"\s+(?=[(\[])", "", line).replace(",", " ")  # `time (s)` is one name
             cells = self._cells(line)
@@ -68,7 +73,7 @@ class TextTable:
                 content = line.strip(_FILLER)
                 if lone_numbers is not None and content.isdecimal():
                     lone_numbers.append(int(content))
-                elif number >= self._first_line and content and content[0] not in _COMMENT_MARKS:
+                elif number >= self._first_line and content and not _is_comment(content):
                     rows.append((number, line))
             if rows:
                 yield self._parse_naming_faults(rows)
@@ -78,13 +83,15 @@ class TextTable:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
                 if len(line) == MAX_LINE_CHARACTERS:
                     raise ValueError(f"line {number} is longer than {MAX_LINE_CHARACTERS:,} characters")
+                if "\0" in line:
+                    raise ValueError(f"line {number} is binary, or text in UTF-16; text must be UTF-8")
                 yield number, line
 
     def _adopt(self, line: str) -> bool:
         """Take the line's layout as the table's, if it is a row of numbers."""
         for self._separator in (";", "|", None, "\t", ","):
             cells = self._cells(line)
-            self._numeric = [index for index, cell in enumerate(cells) if _NUMBER.fullmatch(cell)]
+            self._numeric = self._numeric_cells(line)
             self._has_words = len(self._numeric) < len(cells)
             if self._separator is None and (self._has_words or any(cell.endswith(",") for cell in cells)):
                 continue  # a title with numbers in it, or commas followed by spaces
@@ -92,8 +99,15 @@ class TextTable:
                 return True
         return False
 
+    def _is_nearly_a_row(self, line: str) -> bool:
+        numbers = len(self._numeric_cells(line))
+        return not _is_comment(line) and numbers >= max(_MIN_COLUMNS - 1, len(self._cells(line)) - 2)
+
+    def _numeric_cells(self, line: str) -> list[int]:
+        return [index for index, cell in enumerate(self._cells(line)) if _NUMBER.fullmatch(cell)]
+
     def _cells(self, line: str) -> list[str]:
-        line = line.replace("\0", "").strip("\n").rstrip(" \t,;|")
+        line = line.strip("\n").rstrip(" \t,;|")
         cells = next(csv.reader([line], delimiter=self._separator), []) if self._separator else line.split()
         return [cell.strip(' \t"') for cell in cells]
 
@@ -113,12 +127,15 @@ class TextTable:
             raise
 
     def _refuse_grouped_thousands(self, rows: list[tuple[int, str]]) -> None:
-        if rows[0][0] == self._first_line:
-            cells = [cell for _, line in rows[:200] for cell in self._cells(line) if _DECIMAL_COMMA.fullmatch(cell)]
-            if cells and all(map(_GROUPED_THOUSANDS.fullmatch, cells)):
-                raise ValueError(
-                    f"the comma in {cells[0]!r} could mark decimals or thousands; write numbers without it"
-                )
+        if rows[0][0] != self._first_line:
+            return
+        marks = {".", ","} if self._separator == ";" else {","}  # semicolons come from places that write 1.000
+        cells = [cell for _, line in rows[:200] for cell in self._cells(line) if marks & set(cell)]
+        if cells and all(map(_GROUPED_THOUSANDS.fullmatch, cells)):
+            raise ValueError(
+                f"{cells[0]!r} could have decimals or grouped thousands; save it with decimal points, "
+                "commas between cells and no grouping"
+            )
 
     def _parse(self, rows: list[tuple[int, str]]) -> np.ndarray:
         text = "\n".join([line.rstrip(" \t\n,;|") for _, line in rows]).lower()
@@ -127,6 +144,7 @@ class TextTable:
             text.replace("true", "1").replace("false", "0").split("\n"),
             delimiter=self._separator,
             quotechar='"',
+            comments=None,
             usecols=self._numeric if self._has_words else None,
             ndmin=2,
         )

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numba
 import numpy as np
 
 from hsvt_deploy.errors import InputError
 from hsvt_deploy.events.event_array import NO_EVENTS
 from hsvt_deploy.events.formats import checked_read_options, open_recording
 from hsvt_deploy.events.histogram import count_into, stacked_histogram
+from hsvt_deploy.events.ordering import MAX_SILENCE_US
 from hsvt_deploy.events.readers.tables import checking_events
 from hsvt_deploy.events.windows import cut_windows, window_ends_us
 from hsvt_deploy.spec import HISTOGRAM_CHANNELS
@@ -30,11 +32,29 @@ class ToHistograms:
             raise InputError("ToHistograms needs a sensor_size and a window_ms above zero")
         if not len(events):  # tonic's filters can leave none
             return stacked_histogram(NO_EVENTS, sensor)[None]
-        # tonic's times are microseconds, also where a transform has made them fractions.
-        chunks = list(open_recording(events, sensor, "us").chunks())
-        ends_us = window_ends_us((int(chunks[0]["t"][0]), int(chunks[-1]["t"][-1])), window_us, np.empty(0))
+        if not _is_plain(events):
+            # tonic's times are microseconds, also where a transform has made them fractions.
+            events = open_recording(events, sensor, "us").read()
+        ends_us = window_ends_us((int(events["t"][0]), int(events["t"][-1])), window_us, np.empty(0))
         frames = np.zeros((len(ends_us), HISTOGRAM_CHANNELS, sensor.height, sensor.width), np.uint8)
         with checking_events():
-            for frame, window in zip(frames, cut_windows(iter(chunks), ends_us, window_us), strict=True):
+            for frame, window in zip(frames, cut_windows(iter([events]), ends_us, window_us), strict=True):
                 count_into(frame, window)
         return frames
+
+
+def _is_plain(events: np.ndarray) -> bool:
+    """Whether the array can be counted as it lies, which is several times quicker than converting it."""
+    fields = events.dtype.fields or {}
+    whole = all(name in fields and fields[name][0].kind in "iub" and fields[name][0].isnative for name in "txyp")
+    return whole and events.ndim == 1 and _rises_steadily(events["t"])
+
+
+@numba.njit(cache=True, nogil=True)
+def _rises_steadily(t_us: np.ndarray) -> bool:
+    previous = np.int64(t_us[0])
+    for t in t_us:
+        if not 0 <= np.int64(t) - previous <= MAX_SILENCE_US:
+            return False
+        previous = np.int64(t)
+    return t_us[0] >= 0

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hsvt_deploy.errors import InputError
+from hsvt_deploy.events.class_names import write_class_names
 from hsvt_deploy.events.conversion.esim import Camera, simulate_events
 from hsvt_deploy.events.conversion.options import ConvertOptions
 from hsvt_deploy.events.conversion.pairing import Job, find_jobs
 from hsvt_deploy.events.conversion.video import Video
-from hsvt_deploy.events.datasets import write_class_names
 from hsvt_deploy.events.footage import MAX_LABEL_LAG_US
 from hsvt_deploy.events.frame_labels import FrameLabels, read_frame_labels, read_label_folder, shared_classes
 from hsvt_deploy.events.labels import Boxes, check_class_ids, clip_boxes

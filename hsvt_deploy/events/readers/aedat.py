@@ -1,6 +1,8 @@
 """iniVation's AEDAT4, decoded by faery."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from faery.extension import aedat
 
@@ -17,11 +19,8 @@ class AedatRecording(Recording):
         with self.path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
                 raise InputError(f"{self.path}: not an AEDAT4 file; DV converts the older AEDAT versions")
-        try:
-            with aedat.Decoder(self.path) as decoder:
-                tracks = [track for track in decoder.tracks() if track.data_type == "events"]
-        except RuntimeError as error:
-            raise ValueError(f"truncated or damaged: {error}") from error
+        with self._decoder() as decoder:
+            tracks = [track for track in decoder.tracks() if track.data_type == "events"]
         if not tracks:
             raise InputError(f"{self.path}: the recording holds no events")
         track = min(tracks, key=lambda track: track.id)
@@ -31,7 +30,18 @@ class AedatRecording(Recording):
         return Size(*track.dimensions)
 
     def _stored_chunks(self) -> Iterator[Events]:
-        with aedat.Decoder(self.path) as decoder:
+        with self._decoder() as decoder:
             for track, packet in decoder:
                 if track.id == self._track_id:
                     yield make_events(packet["t"], packet["x"], packet["y"], packet["on"])
+
+    @contextmanager
+    def _decoder(self) -> Iterator[Any]:
+        try:
+            with aedat.Decoder(self.path) as decoder:
+                yield decoder
+        except BaseException as error:
+            # faery 0.7 panics on some damaged files. Rust's panics are no `Exception`, and cannot be imported.
+            if isinstance(error, RuntimeError) or type(error).__name__ == "PanicException":
+                raise ValueError(f"truncated or damaged: {error}") from error
+            raise

@@ -8,12 +8,11 @@ import h5py
 import hdf5plugin  # noqa: F401  (registers Blosc and Zstandard, which RVT and DSEC compress with)
 import numpy as np
 
-from hsvt_deploy.errors import InputError
+from hsvt_deploy.events.readers.ecf import ECF_FILTER, EcfDataset
 from hsvt_deploy.events.readers.tables import Arrays, TableRecording
 from hsvt_deploy.spec import Size
 
 _EVENT_GROUPS = ("events", "CD", "davis/left", "/")  # RVT and DSEC, Metavision, MVSEC, anybody
-_METAVISION_FILTER = 0x8ECF
 
 
 def open_hdf5(path: Path) -> h5py.File:
@@ -29,27 +28,20 @@ class Hdf5Recording(TableRecording):
 
     def _survey(self) -> Size | None:
         with open_hdf5(self.path) as file:
-            for array in _event_arrays(file).values():
-                self._check_filters(array)
             if "t_offset" in file:  # DSEC: its labels are on the clock that includes it
                 self._offset_us = int(np.asarray(file["t_offset"]).item())
                 self.choices["t_offset_us"] = str(self._offset_us)
             stated = _sensor_in_attributes(file)
         return super()._survey() or stated
 
-    def _check_filters(self, array: h5py.Dataset) -> None:
-        if array.id.get_create_plist().get_filter_by_id(_METAVISION_FILTER) is None:
-            return
-        if not h5py.h5z.filter_avail(_METAVISION_FILTER):
-            raise InputError(
-                f"{self.path}: is compressed with Prophesee's ECF codec; set HDF5_PLUGIN_PATH to the folder of "
-                "Metavision's HDF5 plugin, or use the camera's .raw file"
-            )
-
 
 def _event_arrays(file: h5py.File) -> Arrays:
     group = next(file[name] for name in _EVENT_GROUPS if isinstance(file.get(name), h5py.Group))
-    return {name: item for name, item in group.items() if isinstance(item, h5py.Dataset)}
+    return {
+        name: EcfDataset(item) if item.id.get_create_plist().get_filter_by_id(ECF_FILTER) else item
+        for name, item in group.items()
+        if isinstance(item, h5py.Dataset)
+    }
 
 
 def _sensor_in_attributes(file: h5py.File) -> Size | None:
