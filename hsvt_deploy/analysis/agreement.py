@@ -97,8 +97,12 @@ class CircuitAgreement:
 
     def _judge(self, layer: Layer, differs: np.ndarray, potential: np.ndarray, moment: Moment) -> None:
         assert layer.threshold is not None
-        flips = np.flatnonzero(differs & ~self.diverged[..., None])
-        self.diverged |= differs.any(axis=2)
+        if self.circuit.pointwise:
+            flips = np.flatnonzero(differs & ~self.diverged[..., None])
+            self.diverged |= differs.any(axis=2)
+        else:  # a flip spreads to its neighbours
+            flips = np.flatnonzero(differs & ~self.diverged.any())
+            self.diverged[...] = True
         if self.first_unexplained or not len(flips):
             return
         excess = potential.flat[flips] / layer.threshold - 1

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import combinations
 from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -110,12 +109,12 @@ def _pack(shape: Shape, fan_in: int, chip: Chip) -> tuple[int, int]:
 def place(circuits: Sequence[Circuit], chip: Chip, chips: int) -> tuple[list[Circuit], Placement]:
     """The circuits that turn the most multiplications into spike-driven additions within the cores of `chips`."""
     cores, available = {circuit.name: fit_circuit(circuit, chip).cores for circuit in circuits}, chips * chip.cores
-
-    def worth(chosen: Sequence[Circuit]) -> tuple[int, int]:
-        needed = sum(cores[circuit.name] for circuit in chosen)
-        saved = sum(circuit.dense_macs - circuit.graded_macs for circuit in chosen)
-        return (saved if needed <= available else -1), -needed
-
-    # A model has at most twelve circuits, so every subset can be tried.
-    best = max((chosen for count in range(len(circuits) + 1) for chosen in combinations(circuits, count)), key=worth)
-    return list(best), Placement(chip=chip.name, chips=chips, cores_available=available, cores=cores)
+    # A knapsack: for each number of cores in use, the most MACs that they can take over, and with which circuits.
+    best: dict[int, tuple[int, list[Circuit]]] = {0: (0, [])}
+    for circuit in circuits:
+        for used, (saved, chosen) in list(best.items()):
+            used, saved = used + cores[circuit.name], saved + circuit.dense_macs - circuit.graded_macs
+            if used <= available and saved > best.get(used, (-1,))[0]:
+                best[used] = saved, [*chosen, circuit]
+    _, placed = best[max(best, key=lambda used: (best[used][0], -used))]
+    return placed, Placement(chip=chip.name, chips=chips, cores_available=available, cores=cores)

@@ -8,7 +8,7 @@ import math
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PositiveFloat
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from hsvt_deploy.spec import DetectorSpec, Record
 
@@ -40,6 +40,14 @@ Scales = dict[str, tuple[PositiveFloat, ...]]
 """By NIR node, the integer that stands for 1 at its input: one for all channels, or one each."""
 
 
+class Target(Record):
+    """A square convolution, padded by half its kernel."""
+
+    channels: PositiveInt
+    kernel: PositiveInt = 1
+    stride: PositiveInt = 1
+
+
 class Layer(Record):
     """A layer with state in a circuit. `name` is its node in the NIR file."""
 
@@ -47,12 +55,19 @@ class Layer(Record):
     shape: Shape
     threshold: float | None
     """In the checkpoint's and the ONNX files' units. None for a filter, which does not spike."""
+    decay: float
+    """The share of its potential that is left after a step."""
     potential_scale: float
     """The NIR node's potential over the checkpoint's."""
     fan_in: int
     """The synapses into one neuron."""
-    fan_out: int
-    """The synaptic operations that one spike causes within the circuit."""
+    targets: tuple[Target, ...]
+    """The synapses in the circuit that its spikes drive."""
+
+    @property
+    def dense_macs(self) -> int:
+        """The work of its targets if they multiplied by every spike and every silence."""
+        return sum(self.neurons * target.channels * target.kernel**2 // target.stride**2 for target in self.targets)
 
     @property
     def neurons(self) -> int:
@@ -66,12 +81,23 @@ class Circuit(Record):
     input_shape: Shape
     output_shape: Shape
     layers: tuple[Layer, ...]
+    recurrent: bool
     readout_fan_in: int
     """The synapses into one output value, or 0 if the output is spikes."""
     dense_macs: int
     """A frame's work when every synapse is computed."""
     graded_macs: int
     """The part of it whose input is not spikes, and so is multiplied on any hardware."""
+
+    @property
+    def forgets(self) -> bool:
+        """Whether nothing of one step reaches the next."""
+        return not self.recurrent and not any(layer.decay for layer in self.layers)
+
+    @property
+    def pointwise(self) -> bool:
+        """Whether each position computes on its own."""
+        return all(target.kernel == target.stride == 1 for layer in self.layers for target in layer.targets)
 
     @property
     def spiking_neurons(self) -> int:

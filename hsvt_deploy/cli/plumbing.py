@@ -78,7 +78,7 @@ def _flags(record: Any) -> Iterator[click.Option]:
             continue
         if field.is_required():
             text += "  [required]"
-        elif default is not None:
+        elif default not in (None, ()):
             text += f"  [default: {','.join(default) if isinstance(default, tuple) else default}]"
         yield click.Option([flag], type=PATH if Path in kinds else str, metavar=_metavar(kinds[0]), help=text)
 

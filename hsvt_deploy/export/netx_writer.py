@@ -8,6 +8,7 @@ import numpy as np
 from hsvt_deploy.sims.lava.integer_form import MAX_THRESHOLD
 from hsvt_deploy.sims.lava.plan import IntegerConvolution, Lif, Step
 from hsvt_deploy.sims.lava.quantisation import IntegerNetwork
+from hsvt_deploy.sims.operations import Convolution
 
 NO_GRADED_OUTPUT = "a graded output port: the result is the last layer's potential `v`, which the host must read"
 
@@ -29,7 +30,7 @@ def netx_obstacles(network: IntegerNetwork) -> list[str]:
 
 
 def write_netx(path: Path, network: IntegerNetwork) -> list[str]:
-    """Write a chain of pointwise synapses and neurons. Returns what the host must make up for."""
+    """Write a chain of synapses and neurons. Returns what the host must make up for."""
     _, *steps, output = network.plan.steps.values()
     if isinstance(steps[0].operation, Lif):
         steps.insert(0, None)  # type: ignore[arg-type]
@@ -52,13 +53,13 @@ def _write_layer(group: h5py.Group, synapses: Step | None, neurons: Step) -> Non
     lif, (height, width, channels) = neurons.operation, neurons.shape
     assert isinstance(lif, Lif)
     if synapses is None:  # netx's own input layer takes no current, so graded input comes through unit weights
-        weight = np.eye(channels)[:, :, None, None]
+        convolution, shift = Convolution(np.eye(channels)[:, :, None, None], np.zeros(channels)), 0
     else:
         assert isinstance(synapses.operation, IntegerConvolution)
-        weight = synapses.operation.convolution.weight / 2**synapses.operation.shift
+        convolution, shift = synapses.operation.convolution, synapses.operation.shift
     group["type"], group["shape"], group["groups"] = np.bytes_("conv"), (channels, height, width), 1
-    group["stride"], group["padding"], group["dilation"] = (1, 1), (0, 0), (1, 1)
-    group.create_dataset("weight", data=weight.astype(np.int16), compression="gzip")
+    group["stride"], group["padding"], group["dilation"] = convolution.stride, convolution.padding, convolution.dilation
+    group.create_dataset("weight", data=(convolution.weight / 2**shift).astype(np.int16), compression="gzip")
     group["bias"] = np.broadcast_to(lif.bias_mant, channels).astype(np.int16)
     group["neuron/type"], group["neuron/vThMant"] = np.bytes_("CUBA"), lif.vth
     group["neuron/iDecay"], group["neuron/vDecay"] = lif.du + 1, lif.dv

@@ -3,7 +3,7 @@
 import nir
 import numpy as np
 
-from hsvt_deploy.bundle.manifest import Circuit, Layer
+from hsvt_deploy.bundle.manifest import Circuit, Layer, Target
 from hsvt_deploy.model.neurons import Neurons, Synapses, SynapticFilter
 from hsvt_deploy.model.survey import CircuitCall
 
@@ -18,7 +18,7 @@ def circuit_to_nir(call: CircuitCall, dt: float) -> nir.NIRGraph:
         previous = name
         if isinstance(layer, Synapses):
             nodes[name] = _convolution(layer, height, width)
-            channels = layer.linear.out_features
+            height, width, channels = height // layer.stride, width // layer.stride, layer.outputs
         elif isinstance(layer, SynapticFilter):
             ones = np.ones((channels, height, width), np.float32)
             nodes[name] = nir.LI(tau=ones * (dt / (1 - layer.beta)), r=ones, v_leak=0 * ones)
@@ -42,30 +42,35 @@ def describe_circuit(call: CircuitCall) -> Circuit:
     layers, fan_in = [], 0
     for (name, layer), (_, following) in zip(children, [*children[1:], ("", None)], strict=True):
         if isinstance(layer, Synapses):
-            fan_in, channels = channels, layer.linear.out_features
+            fan_in = channels * layer.kernel**2
+            height, width, channels = height // layer.stride, width // layer.stride, layer.outputs
             continue
         neurons = layer if isinstance(layer, Neurons) else None
         feedback = channels if neurons and neurons.feedback else 0
-        forward = following.linear.out_features if neurons and isinstance(following, Synapses) else 0
+        targets = [each for each in (following, neurons.feedback) if isinstance(each, Synapses)] if neurons else []
         layers.append(
             Layer(
                 name=name,
                 shape=(height, width, channels),
                 threshold=neurons.config.threshold if neurons else None,
+                decay=neurons.config.decay if neurons else layer.beta,
                 potential_scale=_potential_scale(neurons) if neurons else 1,
                 fan_in=fan_in + feedback,
-                fan_out=forward + feedback,
+                targets=tuple(
+                    Target(channels=each.outputs, kernel=each.kernel, stride=each.stride) for each in targets
+                ),
             )
         )
         fan_in = 0
     return Circuit(
         name=call.name,
-        input_shape=(height, width, call.input_shape[3]),
+        input_shape=call.input_shape[1:],
         output_shape=(height, width, channels),
         layers=tuple(layers),
+        recurrent=any(isinstance(layer, Neurons) and layer.feedback is not None for _, layer in children),
         readout_fan_in=fan_in,
         dense_macs=call.macs,
-        graded_macs=call.macs - sum(layer.neurons * layer.fan_out for layer in layers),
+        graded_macs=call.macs - sum(layer.dense_macs for layer in layers),
     )
 
 
@@ -86,4 +91,5 @@ def _neurons(neurons: Neurons, shape: tuple[int, int, int], dt: float) -> nir.NI
 
 def _convolution(synapses: Synapses, height: int, width: int) -> nir.Conv2d:
     weight, bias = (tensor.detach().numpy() for tensor in synapses.folded())
-    return nir.Conv2d((height, width), weight[:, :, None, None], stride=1, padding=0, dilation=1, groups=1, bias=bias)
+    kernels = weight.reshape(synapses.outputs, -1, synapses.kernel, synapses.kernel)
+    return nir.Conv2d((height, width), kernels, synapses.stride, synapses.kernel // 2, dilation=1, groups=1, bias=bias)

@@ -3,6 +3,10 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hsvt_deploy.model.circuits import SpikeDriven
+from hsvt_deploy.model.config import ModelConfig
+from hsvt_deploy.model.memory import Memory
+
 Window = tuple[int, int]
 """Rows and columns of the tokens that attend to each other."""
 
@@ -14,34 +18,44 @@ class DotProductAttention(nn.Module):
 
 
 class _Attention(nn.Module):
-    def __init__(self, width: int, head_width: int) -> None:
-        super().__init__()
-        self.heads = width // head_width
-        self.qkv = nn.Linear(width, 3 * width)
-        self.mix = DotProductAttention()
-        self.proj = nn.Linear(width, width)
+    """Height and width each split into two axes: one that runs over a group's tokens, one over the groups."""
 
-    def attend(self, tokens: Tensor) -> Tensor:
-        """(groups, tokens, channels). The rows of `qkv` are grouped by head, as RVT's are."""
-        q, k, v = self.qkv(tokens).unflatten(-1, (self.heads, 3, -1)).permute(3, 0, 2, 1, 4).unbind()
-        return self.proj(self.mix(q, k, v).transpose(1, 2).flatten(2))
+    token_axes: tuple[int, int]
+    group_axes: tuple[int, int]
+
+    def __init__(self, width: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.heads = width // config.dimensions.attention_head_width
+        spiking = "attention" in config.spiking_parts
+        self.qkv = SpikeDriven(config, width, 3 * width) if spiking else nn.Linear(width, 3 * width)
+        self.mix = DotProductAttention()
+        self.proj = SpikeDriven(config, width, width) if spiking else nn.Linear(width, width)
+
+    def forward(self, x: Tensor, window: Window, memory: Memory) -> Tensor:
+        (frames, height, width, channels), (rows, columns) = x.shape, window
+        sides = dict(
+            zip((*self.token_axes, *self.group_axes), (*window, height // rows, width // columns), strict=True)
+        )
+        # The rows of `qkv` are grouped by head, as RVT's are.
+        qkv = _project(self.qkv, x, memory).reshape(frames, *(sides[axis] for axis in (1, 2, 3, 4)), self.heads, 3, -1)
+        order = (0, *self.group_axes, 5, *self.token_axes)
+        grouped = qkv.permute(6, *order, 7)
+        mixed = self.mix(*grouped.reshape(3, -1, self.heads, rows * columns, channels // self.heads).unbind())
+        restored = mixed.reshape(grouped.shape[1:]).permute(*(order.index(axis) for axis in range(6)), 6)
+        return _project(self.proj, restored.reshape(x.shape), memory)
+
+
+def _project(layer: nn.Module, x: Tensor, memory: Memory) -> Tensor:
+    return layer(x, memory) if isinstance(layer, SpikeDriven) else layer(x)
 
 
 class BlockSA(_Attention):
     """Attention among the neighbours in each window."""
 
-    def forward(self, x: Tensor, window: Window) -> Tensor:
-        (frames, height, width, channels), (rows, columns) = x.shape, window
-        blocks = x.reshape(frames, height // rows, rows, width // columns, columns, channels).transpose(2, 3)
-        attended = self.attend(blocks.reshape(-1, rows * columns, channels))
-        return attended.reshape(blocks.shape).transpose(2, 3).reshape(x.shape)
+    group_axes, token_axes = (1, 3), (2, 4)
 
 
 class GridSA(_Attention):
     """Attention among tokens spread evenly over the whole map."""
 
-    def forward(self, x: Tensor, window: Window) -> Tensor:
-        (frames, height, width, channels), (rows, columns) = x.shape, window
-        grids = x.reshape(frames, rows, height // rows, columns, width // columns, channels).permute(0, 2, 4, 1, 3, 5)
-        attended = self.attend(grids.reshape(-1, rows * columns, channels))
-        return attended.reshape(grids.shape).permute(0, 3, 1, 4, 2, 5).reshape(x.shape)
+    token_axes, group_axes = (1, 3), (2, 4)

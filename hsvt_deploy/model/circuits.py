@@ -1,5 +1,8 @@
 """The spiking parts of HsVT. Each circuit is exported as one NIR file."""
 
+from itertools import pairwise
+from typing import Any
+
 from torch import Tensor, nn
 
 from hsvt_deploy.model.config import ModelConfig
@@ -21,6 +24,29 @@ class Circuit(nn.Module):
         for layer in self.children():
             x = layer(x, memory)
         return x
+
+
+class SpikeDriven(nn.Module):
+    """Stands in for dense layers in the low-energy model: BatchNorm, then neurons before each layer's synapses.
+
+    These neurons keep nothing from step to step, so they can sit in the neck and head, which
+    training runs on labelled frames only.
+    """
+
+    def __init__(self, config: ModelConfig, *widths: int, kernel: int = 1, stride: int = 1) -> None:
+        super().__init__()
+        config = config.model_copy(update={"neuron": "lif", "beta": 0.0})
+        layers: dict[str, Any] = {}
+        for number, (inputs, outputs) in enumerate(pairwise(widths), start=1):
+            layers[f"neurons{number}"] = Neurons(config)
+            layers[f"synapses{number}"] = Synapses(inputs, outputs, kernel=kernel, stride=stride)
+        self.norm, self.circuit = nn.BatchNorm1d(widths[0]), Circuit(**layers)
+        # Nearer the threshold, a third of the neurons fire, and a spike says more.
+        for norm in [module for module in self.modules() if isinstance(module, nn.BatchNorm1d)][:-1]:
+            nn.init.constant_(norm.bias, config.threshold / 2)
+
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
+        return self.circuit(self.norm(x.flatten(0, -2)).view(x.shape), memory)
 
 
 def spiking_mlp(width: int, config: ModelConfig) -> Circuit:

@@ -32,6 +32,9 @@ def _on_loihi_grid(beta: float) -> float:
 TemporalCell = Annotated[Literal["lstm", "stfe", "plainnet", "feedbacknet", "statefulsynapse"], AnyCase]
 
 
+SpikingPart = Annotated[Literal["attention", "downsampling", "neck", "head"], AnyCase]
+
+
 class ModelConfig(Record):
     size: Annotated[Literal["tiny", "small", "base"], AnyCase] = Field("tiny", description="Model size.")
     neuron: Annotated[Literal["lif", "if"], AnyCase] = Field("lif", description="Spiking neuron.")
@@ -45,6 +48,10 @@ class ModelConfig(Record):
     mlp: Annotated[Literal["spiking", "plain"], AnyCase] = Field(
         "spiking", description="The MLP after each attention. Plain, with four LSTMs, is RVT."
     )
+    spiking_parts: Annotated[tuple[SpikingPart, ...], CommaList] = Field(
+        (), description="Beyond the paper, drive these with spikes too: attention, downsampling, neck, head."
+    )
+    width: float = Field(1.0, ge=0.25, le=2, multiple_of=0.125, description="Factor on every layer's channels.")
     beta: Annotated[float, AfterValidator(_on_loihi_grid)] = Field(
         0.5, ge=0, lt=1, description="Share of a LIF's potential left after a step; rounded to a multiple of 1/4096."
     )
@@ -53,7 +60,11 @@ class ModelConfig(Record):
 
     @property
     def dimensions(self) -> Dimensions:
-        return SIZES[self.size]
+        (first, *_), attention_head_width, bottlenecks, head_width = SIZES[self.size]
+        first, attention_head_width, head_width = (
+            round(n * self.width) for n in (first, attention_head_width, head_width)
+        )
+        return Dimensions((first, 2 * first, 4 * first, 8 * first), attention_head_width, bottlenecks, head_width)
 
     @property
     def decay(self) -> float:

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hsvt_deploy.model.neck import ConvUnit
+from hsvt_deploy.model.config import ModelConfig
+from hsvt_deploy.model.memory import Memory
+from hsvt_deploy.model.neck import ConvUnit, SpikingUnit, Units
 
 STRIDES = (8, 16, 32)
 _PRIOR_PROBABILITY = 0.01
@@ -28,12 +30,19 @@ class Predictions(NamedTuple):
         return torch.cat([self.boxes, self.logits.sigmoid()], dim=-1)
 
 
+def _tower(width: int, config: ModelConfig) -> nn.Module:
+    if "head" in config.spiking_parts:
+        return SpikingUnit(width, config, depth=2)
+    return Units(ConvUnit(width, width, 3), ConvUnit(width, width, 3))
+
+
 class _Level(nn.Module):
-    def __init__(self, inputs: int, width: int, classes: int) -> None:
+    def __init__(self, inputs: int, config: ModelConfig, classes: int) -> None:
         super().__init__()
+        width = config.dimensions.head_width
         self.stem = ConvUnit(inputs, width)
-        self.class_tower = nn.Sequential(ConvUnit(width, width, 3), ConvUnit(width, width, 3))
-        self.box_tower = nn.Sequential(ConvUnit(width, width, 3), ConvUnit(width, width, 3))
+        self.class_tower = _tower(width, config)
+        self.box_tower = _tower(width, config)
         self.box = nn.Conv2d(width, 4, 1)
         self.objectness = nn.Conv2d(width, 1, 1)
         self.classes = nn.Conv2d(width, classes, 1)
@@ -41,20 +50,20 @@ class _Level(nn.Module):
             assert layer.bias is not None
             nn.init.constant_(layer.bias, math.log(_PRIOR_PROBABILITY / (1 - _PRIOR_PROBABILITY)))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, memory: Memory) -> Tensor:
         x = self.stem(x)
-        box_features = self.box_tower(x)
-        outputs = [self.box(box_features), self.objectness(box_features), self.classes(self.class_tower(x))]
+        box_features = self.box_tower(x, memory)
+        outputs = [self.box(box_features), self.objectness(box_features), self.classes(self.class_tower(x, memory))]
         return torch.cat(outputs, dim=1).flatten(2)
 
 
 class Head(nn.Module):
-    def __init__(self, widths: tuple[int, ...], width: int, classes: int) -> None:
+    def __init__(self, config: ModelConfig, classes: int) -> None:
         super().__init__()
-        self.levels = nn.ModuleList(_Level(inputs, width, classes) for inputs in widths)
+        self.levels = nn.ModuleList(_Level(inputs, config, classes) for inputs in config.dimensions.stage_widths[1:])
 
-    def forward(self, features: list[Tensor]) -> Predictions:
-        raw = torch.cat([level(x) for level, x in zip(self.levels, features, strict=True)], dim=2)
+    def forward(self, features: list[Tensor], memory: Memory) -> Predictions:
+        raw = torch.cat([level(x, memory) for level, x in zip(self.levels, features, strict=True)], dim=2)
         offsets, log_sizes, logits = raw.transpose(1, 2).float().split([2, 2, raw.shape[1] - 4], dim=-1)
         anchors = torch.from_numpy(_anchors(tuple(x.shape[2:] for x in features))).to(raw.device)
         corners, strides = anchors[:, :2], anchors[:, 2:]

@@ -20,8 +20,8 @@ class HsVT(nn.Module):
         self.stage2 = Stage(widths[0], widths[1], 2, config.temporal[1], config)
         self.stage3 = Stage(widths[1], widths[2], 2, config.temporal[2], config)
         self.stage4 = Stage(widths[2], widths[3], 2, config.temporal[3], config)
-        self.neck = PAFPN(widths[1:], config.dimensions.bottlenecks)
-        self.head = Head(widths[1:], config.dimensions.head_width, classes)
+        self.neck = PAFPN(config)
+        self.head = Head(config, classes)
         assign_keys(self)
 
     def forward(
@@ -42,4 +42,6 @@ class HsVT(nn.Module):
             x = stage(x, window, memory)
             features.append(x)
         features = [x if wanted is None else x[wanted] for x in features[1:]]
-        return self.head(self.neck(features)), memory.state
+        # Neurons from here on keep nothing, so the frames of a clip need neither their order nor their state.
+        timeless = memory if steps == 1 and wanted is None else Memory({})
+        return self.head(self.neck(features, timeless), timeless), memory.state

@@ -24,20 +24,28 @@ def _spike_function(config: ModelConfig) -> Callable[[Tensor], Tensor]:
 
 
 class Synapses(nn.Module):
-    """A 1x1 convolution, with or without BatchNorm."""
+    """A convolution, with or without BatchNorm. It is padded to keep the size, apart from its stride."""
 
-    def __init__(self, inputs: int, outputs: int, norm: bool = True, bias: bool = True) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, norm: bool = True, bias: bool = True, kernel: int = 1, stride: int = 1
+    ) -> None:
         super().__init__()
-        self.linear = nn.Linear(inputs, outputs, bias=bias and not norm)
+        self.outputs, self.kernel, self.stride = outputs, kernel, stride
+        self.linear = (
+            nn.Linear(inputs, outputs, bias=bias and not norm)
+            if kernel == stride == 1
+            else nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=bias and not norm)
+        )
         self.norm = nn.BatchNorm1d(outputs) if norm else None
 
     def forward(self, x: Tensor, memory: Memory | None = None) -> Tensor:
-        current = self.linear(x)
-        return current if self.norm is None else self.norm(current.flatten(0, -2)).view_as(current)
+        pointwise = isinstance(self.linear, nn.Linear)
+        current = self.linear(x) if pointwise else self.linear(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return current if self.norm is None else self.norm(current.flatten(0, -2)).view(current.shape)
 
     def folded(self) -> tuple[Tensor, Tensor]:
-        """The weight (outputs, inputs) and bias that do the work of both layers at inference."""
-        weight, norm = self.linear.weight, self.norm
+        """The weight (outputs, inputs * kernel * kernel) and bias that do the work of both layers at inference."""
+        weight, norm = self.linear.weight.flatten(1), self.norm
         if norm is None:
             return weight, weight.new_zeros(len(weight)) if self.linear.bias is None else self.linear.bias
         assert norm.running_mean is not None and norm.running_var is not None

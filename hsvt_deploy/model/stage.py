@@ -69,22 +69,29 @@ class SpatialBlock(nn.Module):
         self.mlp_scale = nn.Parameter(torch.full((width,), config.layer_scale))
 
     def forward(self, x: Tensor, window: Window, memory: Memory) -> Tensor:
-        x = x + self.attention_scale * self.attention(self.attention_norm(x), window)
+        x = x + self.attention_scale * self.attention(self.attention_norm(x), window, memory)
         return x + self.mlp_scale * self.mlp(self.mlp_norm(x), memory)
 
 
 class Stage(nn.Module):
     def __init__(self, inputs: int, width: int, stride: int, temporal: str, config: ModelConfig) -> None:
         super().__init__()
-        head_width = config.dimensions.attention_head_width
-        self.downsample = nn.Conv2d(inputs, width, 2 * stride - 1, stride, padding=stride - 1, bias=False)
+        self.downsample: nn.Module
+        # The first stage sees event counts, which spikes could not carry.
+        if "downsampling" in config.spiking_parts and stride == 2:
+            self.downsample = circuits.SpikeDriven(config, inputs, width, kernel=3, stride=stride)
+        else:
+            self.downsample = nn.Conv2d(inputs, width, 2 * stride - 1, stride, padding=stride - 1, bias=False)
         self.norm = nn.LayerNorm(width)
-        self.block = SpatialBlock(BlockSA(width, head_width), width, config, first_norm=False)
-        self.grid = SpatialBlock(GridSA(width, head_width), width, config, first_norm=True)
+        self.block = SpatialBlock(BlockSA(width, config), width, config, first_norm=False)
+        self.grid = SpatialBlock(GridSA(width, config), width, config, first_norm=True)
         self.temporal = TEMPORAL_CELLS[temporal](width, config)
 
     def forward(self, x: Tensor, window: Window, memory: Memory) -> Tensor:
         """Takes and returns (frames, channels, height, width)."""
-        x = self.norm(self.downsample(x).permute(0, 2, 3, 1))
+        if isinstance(self.downsample, circuits.SpikeDriven):
+            x = self.norm(self.downsample(x.permute(0, 2, 3, 1), memory))
+        else:
+            x = self.norm(self.downsample(x).permute(0, 2, 3, 1))
         x = self.grid(self.block(x, window, memory), window, memory)
         return self.temporal(x, memory).permute(0, 3, 1, 2)

@@ -64,7 +64,7 @@ class Isolation(ABC):
                 agreement.compare_layer(layer, spikes[layer.name], trace.state[circuit.state_name(layer)][0], moment)
         agreement.compare_output(output, trace.tensors[circuit.output][0], moment)
         due = agreement.flipped > flipped_before or (moment.frame + 1) % _FRAMES_BETWEEN_RESTORES == 0
-        if due and self._restore(circuit, trace):
+        if due and (self._restore(circuit, trace) or circuit.forgets):
             agreement.diverged[...] = False
 
 

@@ -43,4 +43,5 @@ def _round(circuit: Circuit) -> None:
             step = (largest if target is None else largest.max()).clamp(min=1e-12) / (MAX_WEIGHT // 2)
             for each, weight in folded.items():
                 # As a ratio, the rounding passes back through BatchNorm's gain.
-                each.linear.weight.mul_(torch.where(weight == 0, 1, (weight / step).round() * step / weight))
+                ratio = torch.where(weight == 0, 1, (weight / step).round() * step / weight)
+                each.linear.weight.mul_(ratio.view(each.linear.weight.shape))

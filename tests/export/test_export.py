@@ -16,6 +16,9 @@ from hsvt_deploy.spec import DetectorSpec
 TABLE_6 = ["LLLL", "SLLL", "LSLL", "LLSL", "LLSS", "LSSS", "SSSS"]  # LLLS is the default, which other tests use
 
 
+LOW_ENERGY = {"spiking_parts": "attention,downsampling,neck,head", "width": 0.75}
+
+
 def placement(letters):
     return {"temporal": [{"L": "lstm", "S": "stfe"}[letter] for letter in letters]}
 
@@ -44,6 +47,7 @@ def lively_checkpoint(path, sensor, **config):
         ("640x360", placement(TABLE_6[2]), "native"),
         *(("64x64", placement(letters), "native,norse") for letters in (TABLE_6[0], *TABLE_6[3:])),
         ("64x64", {"temporal": "plainnet,feedbacknet,statefulsynapse,stfe"}, "native,norse,lava-dl,lava,lava-fixed"),
+        ("96x64", LOW_ENERGY, "native,norse,lava-dl,lava,lava-fixed"),
         ("64x64", {"mlp": "plain", **placement("LLLL")}, "native"),
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else value,
@@ -52,7 +56,8 @@ def test_other_shapes_export_and_agree(tmp_path, sensor, config, sims):
     spec = lively_checkpoint(tmp_path / "model.safetensors", sensor, **config)
     manifest = hsvt_deploy.export_bundle(tmp_path / "model.safetensors", out=tmp_path / "bundle").manifest
     spiking_cells = sum(cell != "lstm" for cell in manifest.architecture["temporal"])
-    assert len(manifest.snn_partitions) == spiking_cells + (0 if config.get("mlp") == "plain" else 8)
+    others = 0 if config.get("mlp") == "plain" else 8 + (16 + 3 + 6 + 6) * (config == LOW_ENERGY)
+    assert len(manifest.snn_partitions) == spiking_cells + others
     scene = write_scene(tmp_path / "scene", 1, 4, spec.sensor)
     next(scene.parent.glob("*.npy")).unlink()
     sims = [name for name in sims.split(",") if is_installed("lava-nc") or "lava" not in name]

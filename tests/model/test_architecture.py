@@ -54,17 +54,19 @@ def test_macs_are_half_of_torchs_flops_with_attention_as_matmuls():
 )
 def test_attention_joins_the_right_tokens(attention, reached):
     x = torch.randn(1, 4, 6, 32, requires_grad=True)
-    attention(32, 16)(x, (2, 3))[0, 1, 4].sum().backward()
+    attention(32, ModelConfig(width=0.5))(x, (2, 3), Memory({}))[0, 1, 4].sum().backward()
     assert set(map(tuple, x.grad[0].abs().sum(-1).nonzero().tolist())) == reached
 
 
 def test_attention_is_torchs_multihead_attention():
-    ours, theirs = BlockSA(32, 16), torch.nn.MultiheadAttention(32, 2, batch_first=True)
+    ours, theirs = BlockSA(32, ModelConfig(width=0.5)), torch.nn.MultiheadAttention(32, 2, batch_first=True)
     by_role = torch.arange(96).view(2, 3, 16).transpose(0, 1).flatten()
     theirs.in_proj_weight.data, theirs.in_proj_bias.data = ours.qkv.weight[by_role], ours.qkv.bias[by_role]
     theirs.out_proj = ours.proj
-    tokens = torch.randn(3, 5, 32)
-    torch.testing.assert_close(ours.attend(tokens), theirs(tokens, tokens, tokens)[0])
+    tokens = torch.randn(3, 6, 32)
+    torch.testing.assert_close(
+        ours(tokens.view(3, 2, 3, 32), (2, 3), Memory({})).view(3, 6, 32), theirs(tokens, tokens, tokens)[0]
+    )
 
 
 def test_lstm_is_torchs_with_rvts_gate_order():
