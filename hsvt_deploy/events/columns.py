@@ -31,6 +31,8 @@ _UNIT_NAMES = {
 _PLAIN_ORDERS = ("txyp", "xypt", "xytp", "tpxy", "ptxy")  # RPG and PEDRo, Metavision, MVSEC, and two of tonic's
 _EPOCH_NANOSECONDS = 1e17  # as microseconds, the year 5138
 _EPOCH_SECONDS = 1e10
+_SLOWEST_STEP_SECONDS = 0.05  # no camera gives under 20 events a second
+_TELLING_STEPS = 500  # fewer are a hand-made example, which may be as slow as it likes
 
 
 def _words(name: str) -> list[str]:
@@ -83,8 +85,8 @@ def inferred_unit(t: np.ndarray) -> str:
     _check_finite(t)
     if t.dtype.kind != "f" or (t == np.rint(t)).all():
         return "ns" if np.median(t) >= _EPOCH_NANOSECONDS else "us"
-    typical_span = np.subtract(*np.percentile(t, [90, 10]))  # so that one corrupt time has no say
-    if np.median(t) > _EPOCH_SECONDS or (len(t) >= 500 and len(t) < 50 * typical_span):
+    steps = np.diff(np.unique(t))
+    if np.median(t) > _EPOCH_SECONDS or (len(steps) >= _TELLING_STEPS and np.median(steps) > _SLOWEST_STEP_SECONDS):
         raise ValueError(
             f"its times, {t[0]} to {t[-1]} for {len(t)} events, have fractions but are too far apart for seconds; "
             "give their unit with --time-unit"

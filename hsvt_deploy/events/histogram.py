@@ -51,7 +51,7 @@ def _count(t_us: np.ndarray, x: np.ndarray, y: np.ndarray, polarity: np.ndarray,
     """Returns the index of the first event outside the sensor, or -1."""
     _, height, width = histogram.shape
     first_us = np.int64(t_us[0])
-    duration = np.float32(max(np.int64(t_us[-1]) - first_us, 1))
+    duration = np.float32(np.maximum(np.int64(t_us[-1]) - first_us, 1))
     counts = histogram.reshape(-1)
     places = np.empty(_BATCH, np.uint32)
     for start in range(0, len(t_us), _BATCH):

@@ -45,9 +45,10 @@ class ToHistograms:
 
 def _is_plain(events: np.ndarray) -> bool:
     """Whether the array can be counted as it lies, which is several times quicker than converting it."""
-    fields = events.dtype.fields or {}
-    whole = all(name in fields and fields[name][0].kind in "iub" and fields[name][0].isnative for name in "txyp")
-    return whole and events.ndim == 1 and _rises_steadily(events["t"])
+    if not set("txyp") <= set(events.dtype.names or ()) or events.ndim != 1:
+        return False
+    whole = all(events.dtype[name].kind in "iub" and events.dtype[name].isnative for name in "txyp")
+    return whole and _rises_steadily(events["t"])
 
 
 @numba.njit(cache=True, nogil=True)

@@ -24,13 +24,14 @@ def simulate(greys, on=0.2, off=0.2, refractory_us=0):
     return join_events(list(simulate_events(frames, Camera(on, off, 10.0, float(refractory_us)))))
 
 
-def write_video(path, times_ms=None, speed=3, width=64):
+def write_video(path, times_ms=None, speed=3, width=64, turn=0):
     """A bright 10x20 patch moves right from (4, 8), at 25 frames a second."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(CODECS[path.suffix], 25)
         codec = stream.codec_context
         codec.width, codec.height, codec.pix_fmt = width, 48, "yuv420p"
+        stream.set_display_rotation(turn)
         if times_ms:
             codec.time_base = Fraction(1, 1000)
         for number in range(len(times_ms or range(FRAMES))):
@@ -96,6 +97,13 @@ def test_frames_keep_their_own_times_unless_fps_is_given(tmp_path):
     for fps, times_us in ((None, [40_000, 200_000, 210_000]), (10, [100_000, 200_000, 300_000])):
         hsvt_deploy.convert(video, labels, out=tmp_path / "out", fps=fps)
         assert read_boxes(tmp_path / "out/a_bbox.npy")["t"].tolist() == times_us
+
+
+def test_a_phones_video_is_turned_upright(tmp_path):
+    (done,) = hsvt_deploy.convert(write_video(tmp_path / "a.mp4", turn=90), out=tmp_path / "out")
+    events = open_recording(done.recording).read()
+    rising = events[events["p"] == 1]  # a quarter turn to the left sends the patch upwards
+    assert done.sensor == (48, 64) and np.corrcoef(rising["t"], rising["y"])[0, 1] < -0.8
 
 
 def test_le2is_own_folders(tmp_path):

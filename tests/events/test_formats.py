@@ -82,6 +82,12 @@ def test_prophesee_files_under_the_wrong_name(write_recording, random_events, re
     refused("inspect", raw, naming=["2.1", "EVT2 and EVT3"])
 
 
+def test_an_aedat_header_that_is_not_text(write_recording, random_events, refused):
+    path = write_recording("a.aedat4", random_events(0, 50))
+    path.write_bytes(path.read_bytes().replace(b"sizeX", b"size\x81"))
+    refused("inspect", path, naming=[path, "damaged"])
+
+
 def test_ecf_bytes_by_hand():
     header = struct.pack("<Iq", 4 << 2, 1000)
     times = bytes([0x02, 0x31, 0xF4, 0xF2, 0x01])  # two at +0, one at +3, then a long step of 0x24

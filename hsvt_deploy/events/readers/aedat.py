@@ -1,5 +1,6 @@
 """iniVation's AEDAT4, decoded by faery."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,17 @@ from hsvt_deploy.events.event_array import Events, make_events
 from hsvt_deploy.events.recording import Recording
 from hsvt_deploy.spec import Size
 
-_MAGIC = b"#!AER-DAT4.0"
+_MAGIC = b"#!AER-DAT4.0\r\n"
+_MAX_HEADER_BYTES = 1 << 20
+
+
+def _check_description(header: bytes) -> None:
+    """faery 0.7 trusts the header's XML to be UTF-8, and aborts the process where it is not."""
+    description = re.search(rb"(?s)(....)(<(?:\?xml|dv\b).*)", header)  # its length, then its text
+    if not description or "\ufffd" in description[2][: int.from_bytes(description[1], "little")].decode(
+        errors="replace"
+    ):
+        raise ValueError("truncated or damaged: its header is no description of streams")
 
 
 class AedatRecording(Recording):
@@ -19,6 +30,7 @@ class AedatRecording(Recording):
         with self.path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
                 raise InputError(f"{self.path}: not an AEDAT4 file; DV converts the older AEDAT versions")
+            _check_description(file.read(min(int.from_bytes(file.read(4), "little"), _MAX_HEADER_BYTES)))
         with self._decoder() as decoder:
             tracks = [track for track in decoder.tracks() if track.data_type == "events"]
         if not tracks:

@@ -78,7 +78,7 @@ _checked = numba.njit(cache=True, nogil=True, boundscheck=True)
 
 
 @_checked
-def _run(stream: np.ndarray, at: int, word_bytes: int, count_bits: int) -> tuple[int, int, int]:
+def _run(stream: np.ndarray, at: int, word_bytes: int, count_bits: int) -> tuple[Any, Any, int]:
     """One run's value, count and end."""
     word = np.int64(stream[at]) + (256 * np.int64(stream[at + 1]) if word_bytes == 2 else 0)
     value, count = divmod(word, 1 << count_bits)
@@ -101,7 +101,7 @@ def _runs(stream: np.ndarray, at: int, word_bytes: int, count_bits: int, out: np
 @_checked
 def _times(stream: np.ndarray, at: int, out: np.ndarray) -> int:
     """A run's value is a step in time. Bytes of 0xF0 and over spell a longer step, four bits each, lowest first."""
-    filled = elapsed = place = 0
+    filled, elapsed, place = 0, np.int64(0), 0
     while filled < len(out):
         if stream[at] >= 0xF0:
             elapsed += np.int64(stream[at] - 0xF0) << place

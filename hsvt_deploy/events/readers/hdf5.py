@@ -16,8 +16,9 @@ _EVENT_GROUPS = ("events", "CD", "davis/left", "/")  # RVT and DSEC, Metavision,
 
 
 def open_hdf5(path: Path) -> h5py.File:
-    # Without a lock, which cluster file systems often refuse. The cache holds a chunk of each column.
-    return h5py.File(path, "r", locking=False, rdcc_nbytes=32 << 20)
+    # Without a lock, which cluster file systems often refuse.
+    # The cache takes chunks of any usual size, so that none is unpacked twice, but only a few of them.
+    return h5py.File(path, "r", locking=False, rdcc_nbytes=256 << 20, rdcc_nslots=5)
 
 
 class Hdf5Recording(TableRecording):
