@@ -35,6 +35,8 @@ class RunReport(Record):
     """None without labels."""
     map50: float | None
     map_by_class: dict[int, float]
+    device: str
+    """Who computed what, and where."""
     ms_per_frame: float
     """The median, from histogram to boxes, with nothing else running."""
     spike_mismatch: float | None

@@ -12,7 +12,7 @@ from hsvt_deploy.events.histogram import Histogram, downsampled, stacked_histogr
 from hsvt_deploy.events.scenes import generate_scene
 from hsvt_deploy.sims.isolation import Isolation, OnnxIsolation, SimulatorIsolation
 from hsvt_deploy.sims.reference import ReferenceRun
-from hsvt_deploy.sims.runs import read_networks, start_simulators
+from hsvt_deploy.sims.runs import SessionMaker, read_networks, start_simulators
 from hsvt_deploy.spec import DetectorSpec
 
 _FRAMES = 4
@@ -29,7 +29,7 @@ def find_faults(bundle: Bundle) -> list[str]:
             for files in ([manifest.whole_model], [partition.file for partition in manifest.ann_partitions]):
                 for file in files:
                     onnx.checker.check_model(bundle.path(file), full_check=True)
-                isolations.append(OnnxIsolation(bundle, files, reference.state_shapes, _TOLERANCE))
+                isolations.append(OnnxIsolation(bundle, files, reference.state_shapes, _TOLERANCE, SessionMaker()))
         if "nir" not in manifest.lacks:
             simulators = start_simulators("native", read_networks(bundle), stack)
             isolations.append(SimulatorIsolation(bundle, simulators, _TOLERANCE))

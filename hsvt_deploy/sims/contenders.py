@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 
 from hsvt_deploy.analysis.energy import Activity, paper_energy_mj
 from hsvt_deploy.analysis.report import PartitionReport, RunReport
@@ -9,11 +10,12 @@ from hsvt_deploy.analysis.scoring import Score
 from hsvt_deploy.analysis.tolerance import Tolerance
 from hsvt_deploy.bundle.folder import Bundle
 from hsvt_deploy.bundle.manifest import AnnPartition, Manifest, SnnPartition
+from hsvt_deploy.sims.devices import Device
 from hsvt_deploy.sims.isolation import Isolation, OnnxIsolation, SimulatorIsolation
 from hsvt_deploy.sims.options import CosimOptions
 from hsvt_deploy.sims.reference import ReferenceRun
 from hsvt_deploy.sims.registry import simulator_kind
-from hsvt_deploy.sims.runs import HybridRun, Run, WholeOnnxRun, read_networks, start_simulators
+from hsvt_deploy.sims.runs import HybridRun, Run, SessionMaker, WholeOnnxRun, read_networks, start_simulators
 
 REFERENCE, ONNX = "reference", "onnx"
 
@@ -47,6 +49,7 @@ class Contender:
             map=score.map if score else None,
             map50=score.map50 if score else None,
             map_by_class=score.map_by_class if score else {},
+            device=self.run.device,
             ms_per_frame=ms,
             spike_mismatch=self.isolations[0].spike_mismatch() if self.isolations else free_running,
             free_running_mismatch=free_running,
@@ -93,24 +96,30 @@ def line_up(
     overrides = {name: value for name, value in overrides.items() if value is not None}
     in_float = Tolerance().model_copy(update=overrides)
 
-    def isolate_onnx(*files: str | None) -> OnnxIsolation:
-        return OnnxIsolation(bundle, list(files), reference.state_shapes, in_float)
+    device = Device(options.device)
+
+    def isolate_onnx(files: list[str | None], native: bool = False) -> OnnxIsolation:
+        return OnnxIsolation(bundle, files, reference.state_shapes, in_float, SessionMaker(device, native))
+
+    @cache
+    def ann_partitions(native: bool) -> OnnxIsolation:
+        return isolate_onnx([partition.file for partition in manifest.ann_partitions], native)
 
     contenders = {
         REFERENCE: Contender(manifest, reference),
-        ONNX: Contender(manifest, WholeOnnxRun(bundle), [isolate_onnx(manifest.whole_model)]),
+        ONNX: Contender(manifest, WholeOnnxRun(bundle, device), [isolate_onnx([manifest.whole_model])]),
     }
-    if not sims:
-        return contenders
-    networks = read_networks(bundle)
-    runs = {name: HybridRun(bundle, start_simulators(name, networks, stack)) for name in sims}
-    ann_partitions = isolate_onnx(*(partition.file for partition in manifest.ann_partitions))
-    for name, run in runs.items():
-        tolerance = simulator_kind(name).tolerance.model_copy(update=overrides)
-        isolated = SimulatorIsolation(bundle, start_simulators(name, networks, stack), tolerance)
-        contenders[name] = Contender(manifest, run, [isolated, ann_partitions])
-        if simulator_kind(name).in_integers:
+    networks = read_networks(bundle) if sims else {}
+
+    def isolate_snn(name: str, tolerance: Tolerance) -> SimulatorIsolation:
+        return SimulatorIsolation(bundle, start_simulators(name, networks, stack, device), tolerance)
+
+    for name in sims:
+        kind = simulator_kind(name)
+        run = HybridRun(bundle, start_simulators(name, networks, stack, device), SessionMaker(device, kind.runs_ann))
+        isolations = [isolate_snn(name, kind.tolerance.model_copy(update=overrides)), ann_partitions(kind.runs_ann)]
+        if kind.in_integers:
             # Rounding would hide a small fault in a NIR file, so the files are held to floating point's tolerance too.
-            in_files = SimulatorIsolation(bundle, start_simulators("native", networks, stack), in_float)
-            contenders[name].isolations.append(in_files)
+            isolations.append(isolate_snn("native", in_float))
+        contenders[name] = Contender(manifest, run, isolations)
     return contenders

@@ -23,6 +23,7 @@ from hsvt_deploy.options import gather_options
 from hsvt_deploy.outputs import output_folder
 from hsvt_deploy.progress import progress_bar
 from hsvt_deploy.sims.contenders import ONNX, REFERENCE, Contender, line_up
+from hsvt_deploy.sims.devices import Device
 from hsvt_deploy.sims.options import CosimOptions
 from hsvt_deploy.sims.reference import ReferenceRun
 from hsvt_deploy.sims.registry import simulator_kind
@@ -61,7 +62,7 @@ def cosimulate_into(folder: Path, bundle: Bundle, data: Path, options: CosimOpti
         simulator_kind(name).load()
     stretches = _plan(data, spec, options)
     frames = sum(stretch.frames for stretch in stretches)
-    reference = ReferenceRun(bundle)
+    reference = ReferenceRun(bundle, Device(options.device).for_torch)
     with ExitStack() as stack:
         contenders = line_up(bundle, reference, sims, options, stack)
         with progress_bar() as progress:

@@ -15,9 +15,9 @@ from hsvt_deploy.analysis.tolerance import Tolerance
 from hsvt_deploy.bundle.folder import Bundle
 from hsvt_deploy.bundle.manifest import PREDICTIONS, Circuit
 from hsvt_deploy.errors import InputError, reading
-from hsvt_deploy.sims.onnx_session import OnnxSession, check_shapes
 from hsvt_deploy.sims.reference import Trace
-from hsvt_deploy.sims.runs import border_shapes, spikes_in_state
+from hsvt_deploy.sims.runs import SessionMaker, border_shapes, spikes_in_state
+from hsvt_deploy.sims.session import Session, Shapes, check_shapes
 from hsvt_deploy.sims.simulator import LayerState, Simulator
 
 _FRAMES_BETWEEN_RESTORES = 16
@@ -100,17 +100,19 @@ class OnnxIsolation(Isolation):
     """ONNX files in running order, opened at every circuit's borders to take the reference's tensors there."""
 
     def __init__(
-        self, bundle: Bundle, files: list[str | None], state_shapes: dict[str, tuple[int, ...]], tolerance: Tolerance
+        self, bundle: Bundle, files: list[str | None], state_shapes: Shapes, tolerance: Tolerance, maker: SessionMaker
     ) -> None:
         shapes = border_shapes(bundle.manifest)
-        self._sessions = [OnnxSession(path, _opened(path, shapes)) for path in map(bundle.path, files)]
-        self._owners: dict[str, OnnxSession] = {}
+        self._sessions = [maker.open(path, model=_opened(path, shapes)) for path in map(bundle.path, files)]
+        self._owners: dict[str, Session] = {}
         for session in self._sessions:
-            check_shapes(session.path, {name: array.shape for name, array in session.state.items()}, state_shapes)
+            check_shapes(session.path, session.state_shapes, state_shapes)
             for circuit in bundle.manifest.circuits:
                 if _COMPUTED + circuit.output in session.outputs:
                     self._owners[circuit.name] = session
-                    for name in sorted({circuit.state_name(layer) for layer in circuit.layers} - session.state.keys()):
+                    for name in sorted(
+                        {circuit.state_name(layer) for layer in circuit.layers} - session.state_shapes.keys()
+                    ):
                         raise InputError(f"{session.path}: does not fit the bundle; it has no input {name}")
         super().__init__([bundle.manifest.circuit(name) for name in self._owners], tolerance)
         self._dense_ends = [circuit.input for circuit in bundle.manifest.circuits] + [PREDICTIONS]
@@ -128,7 +130,7 @@ class OnnxIsolation(Isolation):
         for name, session in self._owners.items():
             circuit = self.circuits[name].circuit
             output = tensors[_COMPUTED + circuit.output][0]
-            self._compare(name, spikes_in_state(circuit, session.state), output, trace, moment)
+            self._compare(name, spikes_in_state(circuit, session.read_state), output, trace, moment)
 
     def _compare_dense(self, path: Path, name: str, found: np.ndarray, expected: np.ndarray, moment: Moment) -> None:
         check_shapes(path, {name: found.shape}, {name: expected.shape})
@@ -148,8 +150,8 @@ class OnnxIsolation(Isolation):
         return [fault for faults in dense for fault in faults] + super().faults()
 
     def _restore(self, circuit: Circuit, trace: Trace) -> bool:
-        names = map(circuit.state_name, circuit.layers)
-        self._owners[circuit.name].state |= {name: trace.state[name] for name in names}
+        for name in map(circuit.state_name, circuit.layers):
+            self._owners[circuit.name].write_state(name, trace.state[name])
         return True
 
 

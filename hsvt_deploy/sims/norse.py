@@ -32,26 +32,27 @@ class _NorseNeurons(Layer[Tensor]):
     _state: Any
     _synapse_state: Any
 
-    def __init__(self, neurons: Neurons, dt: float) -> None:
-        self._rest, reset = to_tensor(neurons.rest), to_tensor(neurons.reset)
+    def __init__(self, neurons: Neurons, dt: float, device: str) -> None:
+        self._tensor = partial(to_tensor, device=device)
+        self._rest, reset = self._tensor(neurons.rest), self._tensor(neurons.reset)
         rate, gain = 1 - neurons.decay, neurons.gain
         self._synapse = None
         if neurons.current_decay is not None:
-            self._synapse = LIBoxCell(LIBoxParameters(to_tensor((1 - neurons.current_decay) / dt)), dt=dt)
+            self._synapse = LIBoxCell(LIBoxParameters(self._tensor((1 - neurons.current_decay) / dt)), dt=dt)
             gain = gain / (1 - neurons.current_decay)
         if neurons.threshold is None:
             self._cell, self._state_type = (
-                LIBoxCell(LIBoxParameters(to_tensor(rate / dt), self._rest), dt=dt),
+                LIBoxCell(LIBoxParameters(self._tensor(rate / dt), self._rest), dt=dt),
                 LIBoxState,
             )
         elif rate.any():
-            parameters = LIFBoxParameters(to_tensor(rate / dt), self._rest, to_tensor(neurons.threshold), reset)
+            parameters = LIFBoxParameters(self._tensor(rate / dt), self._rest, self._tensor(neurons.threshold), reset)
             self._cell, self._state_type = LIFBoxCell(parameters, dt=dt), LIFBoxFeedForwardState
         else:
-            self._cell = IAFCell(IAFParameters(to_tensor(neurons.threshold), reset), dt=dt)
+            self._cell = IAFCell(IAFParameters(self._tensor(neurons.threshold), reset), dt=dt)
             self._state_type, rate = IAFFeedForwardState, np.array(1.0)
         # Norse's cells have no resistance, so it scales their input.
-        resistance = to_tensor(gain / rate)
+        resistance = self._tensor(gain / rate)
         self._resistance = None if (resistance == 1).all() else resistance
         self.load(None)
 
@@ -64,20 +65,20 @@ class _NorseNeurons(Layer[Tensor]):
         return output
 
     def load(self, potential: np.ndarray | None) -> None:
-        self._state = self._state_type(self._rest if potential is None else to_tensor(potential))
-        self._synapse_state = LIBoxState(torch.zeros(()))
+        self._state = self._state_type(self._rest if potential is None else self._tensor(potential))
+        self._synapse_state = LIBoxState(self._tensor(np.array(0)))
 
 
 class NorseSimulator(TorchNodes):
     def synapses(self, node: Node, convolution: Convolution) -> Callable[[Tensor], Tensor]:
         return partial(
             functional.conv2d,
-            weight=torch.from_numpy(convolution.weight),
-            bias=torch.from_numpy(convolution.bias),
+            weight=torch.from_numpy(convolution.weight).to(self.device),
+            bias=torch.from_numpy(convolution.bias).to(self.device),
             stride=convolution.stride,
             padding=convolution.padding,
             dilation=convolution.dilation,
         )
 
     def neurons(self, node: Node, neurons: Neurons) -> Layer[Tensor]:
-        return _NorseNeurons(neurons, self.network.dt)
+        return _NorseNeurons(neurons, self.network.dt, self.device)

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from hsvt_deploy.analysis.protocols import ProtocolName
 from hsvt_deploy.options import AnyCase, CommaList
+from hsvt_deploy.sims.devices import DeviceName
 from hsvt_deploy.sims.registry import SIMULATORS
 from hsvt_deploy.spec import Record
 
@@ -17,6 +18,7 @@ class CosimOptions(Record):
         None, description=f"Simulators to run beside reference and onnx: {', '.join(SIMULATORS)}.  [default: native]"
     )
     protocol: ProtocolName = Field("coco", description="Which labels and detections count.")
+    device: DeviceName = Field("auto", description="Where ONNX Runtime and torch compute; auto takes a working GPU.")
     max_frames: int | None = Field(None, ge=1, description="Stop after this many frames in all.")
     map_tolerance: float | None = Field(None, ge=0, description="Allowed difference in mAP.  [default: by simulator]")
     spike_tolerance: float | None = Field(

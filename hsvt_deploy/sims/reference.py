@@ -15,8 +15,9 @@ from hsvt_deploy.events.histogram import Histogram
 from hsvt_deploy.model.checkpoint import load_checkpoint
 from hsvt_deploy.model.memory import State
 from hsvt_deploy.model.survey import survey_model
-from hsvt_deploy.sims.onnx_session import Tensors, check_shapes
 from hsvt_deploy.sims.runs import Run, Spikes, spikes_in_state
+from hsvt_deploy.sims.session import Tensors, check_shapes
+from hsvt_deploy.sims.torch_nodes import exact_inference
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Trace:
 class ReferenceRun(Run):
     _state: State
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, device: str = "cpu") -> None:
         path = bundle.path(bundle.manifest.checkpoint)
         checkpoint = load_checkpoint(path)
         if checkpoint.spec != bundle.manifest.spec:
@@ -48,36 +49,43 @@ class ReferenceRun(Run):
             stated = {circuit.state_name(layer): (1, *layer.shape) for layer in circuit.layers}
             check_shapes(path, {name: self.state_shapes.get(name, ()) for name in stated}, dict(stated))
         self._circuits = {call.circuit: self._manifest.circuit(call.name) for call in survey.calls}
+        self._model.to(device)
+        self._device, self.device = device, f"snntorch on {device}"
         self.reset()
 
-    @torch.no_grad()
     def step(self, histogram: Histogram) -> np.ndarray:
-        predictions, self._state = self._model(torch.from_numpy(histogram)[None].float(), self._state)
-        return predictions.decoded()[0].numpy()
+        with exact_inference(self._device):
+            predictions, self._state = self._model(
+                torch.from_numpy(histogram)[None].to(self._device).float(), self._state
+            )
+            return predictions.decoded()[0].cpu().numpy()
 
     def traced_step(self, histogram: Histogram) -> Trace:
-        tensors = {HISTOGRAM: histogram[None].astype(np.float32)}
+        tensors = {HISTOGRAM: histogram[None]}
         with self._recording_into(tensors):
             tensors[PREDICTIONS] = self.step(histogram)[None]
-        return Trace(tensors, self._named_state(), self.spikes())
+        state = self._named_state()
+        return Trace(tensors, state, self._spikes_in(state))
 
     def spikes(self) -> Spikes:
-        state = self._named_state()
-        return {circuit.name: spikes_in_state(circuit, state) for circuit in self._manifest.circuits}
+        return self._spikes_in(self._named_state())
+
+    def _spikes_in(self, state: Tensors) -> Spikes:
+        return {circuit.name: spikes_in_state(circuit, state.__getitem__) for circuit in self._manifest.circuits}
 
     def reset(self) -> None:
         self._state = {}
 
     def _named_state(self) -> Tensors:
-        return {STATE_PREFIX + key: tensor.numpy() for key, tensor in self._state.items()}
+        return {STATE_PREFIX + key: tensor.cpu().numpy() for key, tensor in self._state.items()}
 
     @contextmanager
     def _recording_into(self, tensors: Tensors) -> Iterator[None]:
         def record(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
             circuit = self._circuits[module]  # type: ignore[index]
             tensors[circuit.input], tensors[circuit.output] = (
-                inputs[0].contiguous().numpy(),
-                output.contiguous().numpy(),
+                inputs[0].contiguous().cpu().numpy(),
+                output.contiguous().cpu().numpy(),
             )
 
         hooks = [module.register_forward_hook(record) for module in self._circuits]

@@ -9,7 +9,6 @@ from hsvt_deploy.analysis.tolerance import Tolerance
 from hsvt_deploy.errors import InputError
 
 if TYPE_CHECKING:
-    from hsvt_deploy.sims.network import Network
     from hsvt_deploy.sims.simulator import Simulator
 
 
@@ -20,16 +19,20 @@ class SimulatorKind:
     tolerance: Tolerance = field(default_factory=Tolerance)
     in_integers: bool = False
     """Whether it uses `Network.scales`."""
+    in_torch: bool = False
+    """Whether it takes the name of a torch device as a second argument."""
+    runs_ann: bool = False
+    """Whether, on a CPU, the native engine also takes the ANN partitions."""
 
-    def load(self) -> "Callable[[Network], Simulator]":
+    def load(self) -> "Callable[..., Simulator]":
         module, name = self.location.split(":")
         return getattr(import_module(module), name)
 
 
 SIMULATORS = {
-    "native": SimulatorKind("hsvt_deploy.sims.native:NativeSimulator"),
-    "norse": SimulatorKind("hsvt_deploy.sims.norse:NorseSimulator"),
-    "lava-dl": SimulatorKind("hsvt_deploy.sims.lava.slayer:SlayerSimulator"),
+    "native": SimulatorKind("hsvt_deploy.sims.native:NativeSimulator", runs_ann=True),
+    "norse": SimulatorKind("hsvt_deploy.sims.norse:NorseSimulator", in_torch=True),
+    "lava-dl": SimulatorKind("hsvt_deploy.sims.lava.slayer:SlayerSimulator", in_torch=True),
     "lava": SimulatorKind("hsvt_deploy.sims.lava.client:LavaSimulator"),
     "lava-fixed": SimulatorKind(
         "hsvt_deploy.sims.lava.client:FixedLavaSimulator",

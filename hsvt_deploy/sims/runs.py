@@ -1,9 +1,10 @@
 """Ways to run a bundle from its own files: all in ONNX, or with its SNN partitions on a simulator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -11,18 +12,27 @@ from hsvt_deploy.bundle.folder import Bundle
 from hsvt_deploy.bundle.manifest import HISTOGRAM, PREDICTIONS, AnnPartition, Circuit, Manifest, SnnPartition
 from hsvt_deploy.errors import InputError
 from hsvt_deploy.events.histogram import Histogram
+from hsvt_deploy.sims.devices import Device
+from hsvt_deploy.sims.engine.memory import Arena
+from hsvt_deploy.sims.native_session import native_session
 from hsvt_deploy.sims.network import Network, read_network
-from hsvt_deploy.sims.onnx_session import OnnxSession, Tensors, check_shapes
+from hsvt_deploy.sims.onnx_session import OnnxSession
 from hsvt_deploy.sims.registry import simulator_kind
+from hsvt_deploy.sims.session import Session, Shapes, Tensors, check_shapes
 from hsvt_deploy.sims.simulator import Simulator
 from hsvt_deploy.spec import HISTOGRAM_CHANNELS
 
 Spikes = dict[str, dict[str, np.ndarray]]
 """By circuit, then by layer: which neurons fired, (height, width, channels)."""
 
+_CPU = Device("cpu")
+
 
 class Run(ABC):
     """The whole detector, with the state of one recording."""
+
+    device: str
+    """Who computes what, and where."""
 
     @abstractmethod
     def step(self, histogram: Histogram) -> np.ndarray:
@@ -41,16 +51,32 @@ class Run(ABC):
         return None
 
 
-def spikes_in_state(circuit: Circuit, state: Tensors) -> dict[str, np.ndarray]:
+class SessionMaker:
+    """Opens the ONNX files of one run. With `native`, the engine takes those that it can on a CPU."""
+
+    def __init__(self, device: Device = _CPU, native: bool = False) -> None:
+        self._device = device.for_onnx
+        self._arena = Arena() if native and self._device == "cpu" else None
+
+    def open(self, path: Path, buffers: Tensors | None = None, model: bytes | None = None) -> Session:
+        """A native session reads its inputs from `buffers` where they are there, and adds its outputs to them."""
+        buffers = {} if buffers is None else buffers
+        if self._arena and (session := native_session(path, self._arena, buffers, model)):
+            buffers |= session.results
+            return session
+        return OnnxSession(path, self._device, model)
+
+
+def spikes_in_state(circuit: Circuit, read_state: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
     """The checkpoint and ONNX keep potentials from before the reset, which show who fired."""
     spiking = (layer for layer in circuit.layers if layer.threshold is not None)
-    return {layer.name: state[circuit.state_name(layer)][0] > np.float32(layer.threshold) for layer in spiking}
+    return {layer.name: read_state(circuit.state_name(layer))[0] > np.float32(layer.threshold) for layer in spiking}
 
 
-def border_shapes(manifest: Manifest) -> dict[str, tuple[int, ...]]:
+def border_shapes(manifest: Manifest) -> Shapes:
     """The shapes that the manifest fixes: the histogram's, and those at both ends of each circuit."""
     width, height = manifest.spec.input_size
-    shapes: dict[str, tuple[int, ...]] = {HISTOGRAM: (1, HISTOGRAM_CHANNELS, height, width)}
+    shapes: Shapes = {HISTOGRAM: (1, HISTOGRAM_CHANNELS, height, width)}
     for circuit in manifest.circuits:
         shapes |= {circuit.input: (1, *circuit.input_shape), circuit.output: (1, *circuit.output_shape)}
     return shapes
@@ -73,53 +99,64 @@ def read_networks(bundle: Bundle) -> dict[str, Network]:
     return networks
 
 
-def start_simulators(name: str, networks: dict[str, Network], stack: ExitStack) -> dict[str, Simulator]:
+def start_simulators(
+    name: str, networks: dict[str, Network], stack: ExitStack, device: Device = _CPU
+) -> dict[str, Simulator]:
     """One simulator for each network. `stack` closes them."""
-    build = simulator_kind(name).load()
-    return {partition: stack.enter_context(build(network)) for partition, network in networks.items()}
+    kind = simulator_kind(name)
+    build, arguments = kind.load(), (device.for_torch,) if kind.in_torch else ()
+    return {partition: stack.enter_context(build(network, *arguments)) for partition, network in networks.items()}
 
 
 class WholeOnnxRun(Run):
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, device: Device = _CPU) -> None:
         bundle.require("onnx", "the onnx run")
         self._manifest = bundle.manifest
-        self._session = OnnxSession(bundle.path(bundle.manifest.whole_model))
+        self._session = SessionMaker(device).open(bundle.path(bundle.manifest.whole_model))
         check_shapes(self._session.path, self._session.inputs, border_shapes(bundle.manifest))
+        self.device = self._session.engine
 
     def step(self, histogram: Histogram) -> np.ndarray:
-        return self._session.step({HISTOGRAM: histogram[None].astype(np.float32)})[PREDICTIONS][0]
+        return self._session.step({HISTOGRAM: histogram[None]})[PREDICTIONS][0].copy()
 
     def spikes(self) -> Spikes:
         circuits = (self._manifest.circuit(partition.name) for partition in self._manifest.snn_partitions)
-        return {circuit.name: spikes_in_state(circuit, self._session.state) for circuit in circuits}
+        return {circuit.name: spikes_in_state(circuit, self._session.read_state) for circuit in circuits}
 
     def reset(self) -> None:
         self._session.reset()
 
 
 class HybridRun(Run):
-    """ONNX Runtime and one simulator for each SNN partition, taking turns within every window."""
+    """The ANN partitions and one simulator for each SNN partition, taking turns within every window."""
 
-    def __init__(self, bundle: Bundle, simulators: dict[str, Simulator]) -> None:
+    def __init__(self, bundle: Bundle, simulators: dict[str, Simulator], maker: SessionMaker) -> None:
         bundle.require("onnx", "running the detector")
         self.simulators = simulators
         self._partitions = bundle.manifest.partitions
-        self._sessions: dict[str, OnnxSession] = {}
+        self._sessions: dict[str, Session] = {}
         shapes = border_shapes(bundle.manifest)
+        buffers = {
+            partition.output: buffer[None]
+            for partition in bundle.manifest.snn_partitions
+            if (buffer := simulators[partition.name].output_buffer()) is not None
+        }
         for partition in bundle.manifest.ann_partitions:
-            session = self._sessions[partition.name] = OnnxSession(bundle.path(partition.file))
+            session = self._sessions[partition.name] = maker.open(bundle.path(partition.file), buffers)
             _check_ports(session, partition)
             shapes = session.outputs | shapes
             check_shapes(session.path, session.inputs | session.outputs, shapes)
+        self.device = "ANN: " + " and ".join(sorted({session.engine for session in self._sessions.values()}))
+        self.device += "".join({f"; SNN: {simulator.device}" for simulator in simulators.values()})
 
     def step(self, histogram: Histogram) -> np.ndarray:
-        tensors = {HISTOGRAM: histogram[None].astype(np.float32)}
+        tensors = {HISTOGRAM: histogram[None]}
         for partition in self._partitions:
             if isinstance(partition, SnnPartition):
                 tensors[partition.output] = self.simulators[partition.name].step(tensors[partition.input][0])[None]
             else:
                 tensors |= self._sessions[partition.name].step(tensors)
-        return tensors[PREDICTIONS][0]
+        return tensors[PREDICTIONS][0].copy()
 
     def spikes(self) -> Spikes:
         return {name: simulator.spikes() for name, simulator in self.simulators.items()}
@@ -138,13 +175,16 @@ class HybridRun(Run):
 @contextmanager
 def open_run(bundle: Bundle, sim: str = "native", device: str = "auto") -> Iterator[Run]:
     """The detector with its SNN partitions on the simulator `sim` or, for "onnx", all in ONNX Runtime."""
-    if sim.lower() == "onnx":
-        yield WholeOnnxRun(bundle)
+    sim, where = sim.lower(), Device(device.lower())
+    if sim == "onnx":
+        yield WholeOnnxRun(bundle, where)
         return
+    maker = SessionMaker(where, simulator_kind(sim).runs_ann)
     with ExitStack() as stack:
-        yield HybridRun(bundle, start_simulators(sim.lower(), read_networks(bundle), stack))
+        yield HybridRun(bundle, start_simulators(sim, read_networks(bundle), stack, where), maker)
 
 
-def _check_ports(session: OnnxSession, partition: AnnPartition) -> None:
-    for name in sorted({*session.inputs, *session.state, *session.outputs} ^ {*partition.inputs, *partition.outputs}):
+def _check_ports(session: Session, partition: AnnPartition) -> None:
+    found = {*session.inputs, *session.state_shapes, *session.outputs}
+    for name in sorted(found ^ {*partition.inputs, *partition.outputs}):
         raise InputError(f"{session.path}: does not fit the bundle; it and the manifest disagree on the tensor {name}")

@@ -23,6 +23,8 @@ class LayerState(NamedTuple):
 class Simulator(ABC):
     """One NIR graph and its state. It starts at rest."""
 
+    device = "cpu"
+
     def __init__(self, network: Network) -> None:
         self.network = network
 
@@ -41,6 +43,10 @@ class Simulator(ABC):
     def load_state(self, state: dict[str, LayerState]) -> bool:
         """Take over another's state, by node. False if this simulator cannot."""
         return False
+
+    def output_buffer(self) -> np.ndarray | None:
+        """The one array that every step returns, if there is such, so that it can be read in place."""
+        return None
 
     def saturations(self) -> int | None:
         """How many values were clipped to fit an integer's width so far. None in floating point."""

@@ -1,24 +1,45 @@
 """What the simulators that live in torch have in common. Their tensors are (1, channels, height, width)."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hsvt_deploy.sims.network import Node
+from hsvt_deploy.sims.network import Network, Node
 from hsvt_deploy.sims.operations import Convolution, Flatten, Neurons, Scale
 from hsvt_deploy.sims.simulator import Layer, NodeByNode
 
 
-def to_tensor(array: np.ndarray) -> Tensor:
+def to_tensor(array: np.ndarray, device: str) -> Tensor:
     """A channels-last array as a float32 tensor over the same layout. A single number stays one."""
-    tensor = torch.as_tensor(np.asarray(array), dtype=torch.float32)
+    tensor = torch.as_tensor(np.asarray(array), dtype=torch.float32, device=device)
     return tensor[None].permute(0, 3, 1, 2) if tensor.ndim else tensor
 
 
+@contextmanager
+def exact_inference(device: str) -> Iterator[None]:
+    """No gradients, and on a GPU no TF32, whose ten-bit factors would flip spikes far from any threshold."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] if device != "cpu" else []
+    before = [backend.allow_tf32 for backend in backends]
+    try:
+        for backend in backends:
+            backend.allow_tf32 = False
+        with torch.no_grad():
+            yield
+    finally:
+        for backend, allowed in zip(backends, before, strict=True):
+            backend.allow_tf32 = allowed
+
+
 class TorchNodes(NodeByNode[Tensor]):
+    def __init__(self, network: Network, device: str = "cpu") -> None:
+        self.device = device
+        super().__init__(network)
+
     @abstractmethod
     def synapses(self, node: Node, convolution: Convolution) -> Callable[[Tensor], Tensor]: ...
 
@@ -32,18 +53,18 @@ class TorchNodes(NodeByNode[Tensor]):
             case Neurons():
                 return self.neurons(node, operation)
             case Scale():
-                return to_tensor(operation.factor).mul
+                return self.from_numpy(operation.factor).mul
             case Flatten():
                 height, width, channels = node.shape
                 return lambda x: x.reshape(1, channels, height, width)
         return lambda x: x
 
     def step(self, x: np.ndarray) -> np.ndarray:
-        with torch.no_grad():
+        with exact_inference(self.device):
             return super().step(x)
 
     def from_numpy(self, array: np.ndarray) -> Tensor:
-        return to_tensor(array)
+        return to_tensor(array, self.device)
 
     def to_numpy(self, array: Tensor) -> np.ndarray:
-        return array[0].permute(1, 2, 0).contiguous().numpy()
+        return array[0].permute(1, 2, 0).contiguous().cpu().numpy()

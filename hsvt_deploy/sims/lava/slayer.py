@@ -22,27 +22,30 @@ _JUST_ABOVE_ONE = float(np.spacing(np.float32(1)))
 
 
 class _SlayerNeurons(Layer[Tensor]):
-    """slayer's tensors end in a time axis, and here have all neurons on one axis."""
+    """slayer's tensors end in a time axis, and here have all neurons on one axis.
 
-    def __init__(self, neurons: UnitNeurons, node: Node) -> None:
-        self._neurons, self._shape = neurons, node.shape
+    The neurons stay on the CPU: slayer's CUDA kernel is compiled at first use, and its 32-bit state cannot hold our scale.
+    """
+
+    def __init__(self, neurons: UnitNeurons, node: Node, device: str) -> None:
+        self._neurons, self._shape, self._device = neurons, node.shape, device
         decays = (decay_in_4096ths(kept) / 4096 for kept in (neurons.current_decay, neurons.decay))
         # slayer takes a threshold below zero for none.
         self._cell = slayer.neuron.cuba.Neuron(
             1 if neurons.spikes else -1, *decays, scale=_SCALE, persistent_state=True
         )
         self._cell.threshold_eps = _JUST_ABOVE_ONE
-        self._gain = to_tensor(neurons.gain)
+        self._gain = to_tensor(neurons.gain, device)
         # slayer has no bias, so it enters as a current that has already settled.
-        self._bias = to_tensor(neurons.bias * (1 - neurons.current_decay)) if np.any(neurons.bias) else None
+        self._bias = to_tensor(neurons.bias * (1 - neurons.current_decay), device) if np.any(neurons.bias) else None
         self.load(None)
 
     def __call__(self, current: Tensor) -> Tensor:
         current = self._gain * current
         current = current if self._bias is None else current + self._bias
-        flat = current.permute(0, 2, 3, 1).reshape(1, -1, 1)
+        flat = current.permute(0, 2, 3, 1).reshape(1, -1, 1).cpu()
         output = self._cell(flat) if self._neurons.spikes else self._cell.dynamics(flat)[1]
-        return output.reshape(1, *self._shape).permute(0, 3, 1, 2)
+        return output.to(self._device).reshape(1, *self._shape).permute(0, 3, 1, 2)
 
     def load(self, potential: np.ndarray | None) -> None:
         neurons = self._neurons
@@ -61,8 +64,9 @@ class SlayerSimulator(TorchNodes):
             synapse = slayer.synapse.Conv(inputs, outputs, kernel, *geometry)
         synapse.weight.data = torch.from_numpy(convolution.weight)[..., None]
         synapse.bias = torch.nn.Parameter(torch.from_numpy(convolution.bias))
+        synapse.to(self.device)
         return lambda x: synapse(x[..., None])[..., 0]
 
     def neurons(self, node: Node, neurons: Neurons) -> Layer[Tensor]:
         with self.network.expressing(node.name, "lava-dl"):
-            return _SlayerNeurons(UnitNeurons.of(neurons), node)
+            return _SlayerNeurons(UnitNeurons.of(neurons), node, self.device)

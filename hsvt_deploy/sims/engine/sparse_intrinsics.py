@@ -7,15 +7,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from hsvt_deploy.sims.engine.vectors import data_of, repeated
+
 _INDEX = ir.IntType(64)
 
 
 def _vector_at(builder: Any, data: Any, offset: Any, vector: ir.VectorType) -> Any:
     return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
-
-
-def _data(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
-    return context.make_array(array_type)(context, builder, array).data
 
 
 @intrinsic(prefer_literal=True)
@@ -32,16 +30,15 @@ def add_rows(
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         out, bias, weights, rows, values = (
-            _data(context, builder, signature.args[i], args[i]) for i in (1, 3, 4, 6, 7)
+            data_of(context, builder, signature.args[i], args[i]) for i in (1, 3, 4, 6, 7)
         )
         at, column, count = args[2], args[5], args[8]
         total = cgutils.alloca_once_value(builder, builder.load(_vector_at(builder, bias, column, vector), align=4))
-        first_lane = ir.Constant(ir.VectorType(ir.IntType(32), vector.count), None)
         with cgutils.for_range(builder, count) as loop:
             start = builder.add(builder.zext(builder.load(builder.gep(rows, [loop.index])), _INDEX), column)
             row = builder.load(_vector_at(builder, weights, start, vector), align=4)
-            value = builder.insert_element(vector(None), builder.load(builder.gep(values, [loop.index])), _INDEX(0))
-            product = builder.fmul(row, builder.shuffle_vector(value, value, first_lane), flags=["contract"])
+            value = repeated(builder, builder.load(builder.gep(values, [loop.index])), vector.count)
+            product = builder.fmul(row, value, flags=["contract"])
             builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
         builder.store(builder.load(total), _vector_at(builder, out, at, vector), align=4)
         return context.get_dummy_value()
@@ -61,7 +58,7 @@ def nonzero_mask(typing: Any, array: Any, at: Any, count: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(context.get_data_type(array.dtype), MASK_BITS)
-        values = builder.load(_vector_at(builder, _data(context, builder, array, args[0]), args[1], vector), align=1)
+        values = builder.load(_vector_at(builder, data_of(context, builder, array, args[0]), args[1], vector), align=1)
         compare = builder.fcmp_unordered if isinstance(array.dtype, types.Float) else builder.icmp_unsigned
         mask = builder.bitcast(compare("!=", values, vector(None)), _INDEX)
         below_count = builder.sub(builder.shl(_INDEX(1), args[2]), _INDEX(1))

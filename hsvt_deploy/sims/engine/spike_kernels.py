@@ -1,28 +1,40 @@
-"""The native engine's compiled loops. Arrays are contiguous and (height, width, channels)."""
+"""Event-driven synapses, and neurons. Arrays are contiguous and (height, width, channels)."""
 
 from typing import Any
 
 import numba
 import numpy as np
+from numba import prange
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import overload
 
-from hsvt_deploy.sims.vector_ops import MASK_BITS, add_rows, nonzero_mask
+from hsvt_deploy.sims.engine.sparse_intrinsics import MASK_BITS, add_rows, nonzero_mask
+from hsvt_deploy.sims.engine.threads import across_threads, stretch
 
 
-@numba.njit(cache=True, nogil=True)
-def convolve(x: np.ndarray, weights: np.ndarray, bias: np.ndarray, geometry: np.ndarray, out: np.ndarray) -> None:
+@across_threads
+def convolve(
+    threads: int, x: np.ndarray, weights: np.ndarray, bias: np.ndarray, geometry: np.ndarray, out: np.ndarray
+) -> None:
     """For each output pixel, list the inputs that are not zero and add up their rows of weights.
 
     weights: (kernel rows, kernel columns, inputs, outputs). geometry: the stride, padding and dilation pairs.
     """
+    for thread in prange(threads):
+        _convolve(stretch(len(out), thread, threads), x, weights, bias, geometry, out)
+
+
+@numba.njit(cache=True, nogil=True)
+def _convolve(
+    band: tuple[int, int], x: np.ndarray, weights: np.ndarray, bias: np.ndarray, geometry: np.ndarray, out: np.ndarray
+) -> None:
     height, width, channels = x.shape
     kernel_rows, kernel_columns, _, outputs = weights.shape
     (stride_y, stride_x), (padding_y, padding_x), (dilation_y, dilation_x) = geometry
     flat = x.reshape(-1)
     rows = np.empty(kernel_rows * kernel_columns * channels, np.uint32)
     values = np.empty(len(rows), np.float32)
-    for out_y in range(out.shape[0]):
+    for out_y in range(band[0], band[1]):
         for out_x in range(out.shape[1]):
             count = 0
             for kernel_y in range(kernel_rows):
@@ -100,19 +112,22 @@ def _compile_of_neuron(parameter: Any, index: Any) -> Any:
     return lambda parameter, index: parameter
 
 
+@across_threads
+def fire(threads: int, current: np.ndarray, potential: np.ndarray, spikes: np.ndarray, parameters: Any) -> None:
+    """v = decay * v + gain * current + leak; spike = v > threshold; v = reset where it spiked.
+
+    Arrays are flat. parameters: decay, gain, leak, threshold and reset, as five numbers or five rows.
+    """
+    for thread in prange(threads):
+        _fire(stretch(len(potential), thread, threads), current, potential, spikes, parameters)
+
+
 @numba.njit(cache=True, nogil=True)
-def fire(
-    current: np.ndarray,
-    potential: np.ndarray,
-    spikes: np.ndarray,
-    decay: Any,
-    gain: Any,
-    leak: Any,
-    threshold: Any,
-    reset: Any,
+def _fire(
+    band: tuple[int, int], current: np.ndarray, potential: np.ndarray, spikes: np.ndarray, parameters: Any
 ) -> None:
-    """v = decay * v + gain * current + leak; spike = v > threshold; v = reset where it spiked. Arrays are flat."""
-    for i in range(len(potential)):
+    decay, gain, leak, threshold, reset = parameters[0], parameters[1], parameters[2], parameters[3], parameters[4]
+    for i in range(np.uint64(band[0]), np.uint64(band[1])):
         v = _of_neuron(decay, i) * potential[i] + _of_neuron(gain, i) * current[i] + _of_neuron(leak, i)
         fired = v > _of_neuron(threshold, i)
         spikes[i] = fired

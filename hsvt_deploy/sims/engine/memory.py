@@ -1,0 +1,43 @@
+"""Buffers that start on a cache line. NumPy's do not, which halves the rate of wide loads."""
+
+import math
+
+import numpy as np
+
+_CACHE_LINE = 64
+_CHUNK_FLOATS = 4 << 20
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
+    """With a readable cache line after its end."""
+    size = np.dtype(dtype).itemsize * math.prod(shape)
+    raw = np.zeros(size + 2 * _CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % _CACHE_LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_zeros(array.shape)
+    copy[...] = array
+    return copy
+
+
+class Arena:
+    """Memory for values that do not outlive their partition's step. Partitions that take turns share it, and so the cache."""
+
+    def __init__(self) -> None:
+        self._chunks: list[np.ndarray] = []
+        self._used: list[int] = []
+
+    def start_over(self) -> None:
+        self._used = [0] * len(self._chunks)
+
+    def take(self, shape: tuple[int, ...]) -> np.ndarray:
+        size = math.prod(shape)
+        room = -(-size // 16) * 16
+        if all(used + room > len(chunk) for used, chunk in zip(self._used, self._chunks, strict=True)):
+            self._chunks.append(aligned_zeros((max(room, _CHUNK_FLOATS),)))
+            self._used.append(0)
+        number = next(i for i, chunk in enumerate(self._chunks) if self._used[i] + room <= len(chunk))
+        start, self._used[number] = self._used[number], self._used[number] + room
+        return self._chunks[number][start : start + size].reshape(shape)
