@@ -1,33 +1,39 @@
 """The native engine: event-driven, in that a synapse costs nothing until its input is not zero."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
 
 from hsvt_deploy.bundle.manifest import Shape
 from hsvt_deploy.sims.engine import spike_kernels as kernels
-from hsvt_deploy.sims.engine.memory import aligned_copy, aligned_zeros
+from hsvt_deploy.sims.engine.matrix_product import in_panels
+from hsvt_deploy.sims.engine.memory import aligned_zeros
 from hsvt_deploy.sims.engine.threads import engine_threads
-from hsvt_deploy.sims.network import Node
+from hsvt_deploy.sims.network import Network, Node
 from hsvt_deploy.sims.operations import Convolution, Flatten, Neurons, Scale, renumbered
 from hsvt_deploy.sims.simulator import Layer, NodeByNode
 
 
-class SparseConvolution:
+class _SparseConvolution:
     def __init__(self, convolution: Convolution, shape: Shape) -> None:
-        self._weights, self._bias = aligned_copy(convolution.weight.transpose(2, 3, 1, 0)), convolution.bias
-        self._threads = engine_threads()
-        self._geometry = np.array([convolution.stride, convolution.padding, convolution.dilation])
+        weight, self._bias, self._threads = convolution.weight, convolution.bias, engine_threads()
+        self._weights = in_panels(weight.transpose(2, 3, 1, 0).reshape(-1, len(weight)), kernels.PANEL)
+        self._geometry = np.array([weight.shape[2:], convolution.stride, convolution.padding, convolution.dilation])
         self.out = aligned_zeros(shape)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        kernels.convolve(self._threads, x, self._weights, self._bias, self._geometry, self.out)
+        self.into(x, self.out, None)
         return self.out
+
+    def into(self, x: np.ndarray, out: np.ndarray, neurons: tuple[np.ndarray, np.ndarray] | None) -> None:
+        kernels.convolve(self._threads, x, self._weights, self._bias, self._geometry, out, neurons)
 
 
 class _Neurons(Layer[np.ndarray]):
-    def __init__(self, neurons: Neurons, shape: Shape) -> None:
-        self._neurons = neurons
+    def __init__(self, neurons: Neurons, shape: Shape, synapses: _SparseConvolution | None) -> None:
+        """With `synapses`, it takes their input, and their sums never leave the cache."""
+        self._neurons, self._synapses = neurons, synapses
         threshold = np.inf if neurons.threshold is None else neurons.threshold
         values = neurons.decay, neurons.gain, (1 - neurons.decay) * neurons.rest, threshold, neurons.reset
         # All numbers or all arrays, so that the kernel is compiled in two forms at most.
@@ -37,11 +43,15 @@ class _Neurons(Layer[np.ndarray]):
         self._potential, self._current = aligned_zeros(shape), np.zeros(shape, np.float32)
         self.load(None)
 
-    def __call__(self, current: np.ndarray) -> np.ndarray:
+    def __call__(self, x: np.ndarray) -> np.ndarray:
         if self._neurons.current_decay is not None:
-            current = self._current = np.float32(self._neurons.current_decay) * self._current + current
+            x = self._current = np.float32(self._neurons.current_decay) * self._current + x
         spikes = np.empty(self._potential.shape, np.uint8)
-        kernels.fire(self._threads, current.ravel(), self._potential.ravel(), spikes.ravel(), self._parameters)
+        if self._synapses:
+            self._synapses.into(x, spikes, (self._potential, self._parameters))
+        else:
+            current = x.astype(np.float32, copy=False).ravel()
+            kernels.fire(self._threads, current, self._potential.ravel(), spikes.ravel(), self._parameters)
         return self._potential.copy() if self._neurons.threshold is None else spikes
 
     def load(self, potential: np.ndarray | None) -> None:
@@ -50,15 +60,36 @@ class _Neurons(Layer[np.ndarray]):
             self._current[...] = 0
 
 
+def _synapses_inside_neurons(network: Network) -> dict[str, tuple[str, Convolution]]:
+    readers = Counter(link.source for node in network.nodes.values() for link in node.links)
+    found = {}
+    for name, node in network.nodes.items():
+        if isinstance(node.operation, Neurons) and node.operation.current_decay is None and len(node.links) == 1:
+            source = network.nodes[node.links[0].source]
+            if isinstance(source.operation, Convolution) and readers[source.name] == 1:
+                found[name] = source.name, source.operation
+    return found
+
+
 class NativeSimulator(NodeByNode[np.ndarray]):
     """Spikes travel as uint8, everything else as float32."""
 
+    fuses = True
+    """Whether synapses that feed one layer of neurons alone are computed inside it."""
+
+    def __init__(self, network: Network) -> None:
+        self._inner = _synapses_inside_neurons(network) if self.fuses else {}
+        super().__init__(network)
+
     def build(self, node: Node) -> Callable[[np.ndarray], np.ndarray]:
         match operation := node.operation:
-            case Convolution():
-                return SparseConvolution(operation, node.shape)
+            case Convolution() if not any(name == node.name for name, _ in self._inner.values()):
+                return _SparseConvolution(operation, node.shape)
             case Neurons():
-                return _Neurons(operation, node.shape)
+                synapses = (
+                    _SparseConvolution(self._inner[node.name][1], node.shape) if node.name in self._inner else None
+                )
+                return _Neurons(operation, node.shape, synapses)
             case Scale():
                 factor = operation.factor.astype(np.float32)
                 return lambda x: x * factor
@@ -69,7 +100,7 @@ class NativeSimulator(NodeByNode[np.ndarray]):
     def output_buffer(self) -> np.ndarray | None:
         link, *others = self.network.output.links
         last = self._functions[link.source]
-        return last.out if isinstance(last, SparseConvolution) and not others else None
+        return last.out if isinstance(last, _SparseConvolution) and not others else None
 
     def from_numpy(self, array: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(array, np.float32)

@@ -28,10 +28,12 @@ class NativeSession(Session):
             for name, shape in graph.inputs.items()
             if name not in self._shared
         }
-        self._program = Program(graph, self._own | self._shared, arena, engine_threads())
+        replaces = {next_state(name): name for name in self.state_shapes}
+        self._program = Program(graph, self._own | self._shared, replaces, arena, engine_threads())
         self.results = dict(self._program.outputs)
         check_shapes(path, {name: array.shape for name, array in self.results.items()}, self.outputs)
-        self._next = {name: self.results.pop(next_state(name)) for name in self.state_shapes}
+        following = {name: self.results.pop(output) for output, name in replaces.items()}
+        self._next = {name: value for name, value in following.items() if value is not self._own[name]}
 
     def step(self, tensors: Tensors) -> Tensors:
         for name in self.inputs.keys() - self._shared.keys():

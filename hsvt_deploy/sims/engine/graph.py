@@ -16,6 +16,11 @@ class UnsupportedError(Exception):
     """The graph holds something for which the engine has no exact form."""
 
 
+def require(condition: bool, what: str) -> None:
+    if not condition:
+        raise UnsupportedError(what)
+
+
 @dataclass(frozen=True)
 class Operator:
     kind: str
@@ -38,11 +43,13 @@ class Graph:
             for each in (graph.input, graph.output)
         )
         self.makers: dict[str, Operator] = {}
+        self._readers: dict[str, list[Operator]] = {}
         for node in graph.node:
             attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-            self.makers |= dict.fromkeys(
-                node.output, Operator(node.op_type, tuple(node.input), tuple(node.output), attributes)
-            )
+            operator = Operator(node.op_type, tuple(node.input), tuple(node.output), attributes)
+            self.makers |= dict.fromkeys(node.output, operator)
+            for name in node.input:
+                self._readers.setdefault(name, []).append(operator)
 
     def match(self, name: str, pattern: Pattern, bound: dict[str, str] | None = None) -> dict[str, str] | None:
         """The tensors bound to the pattern's names, if `name` is made that way."""
@@ -54,6 +61,13 @@ class Graph:
             return None
         fits = all(self.match(*pair, bound) is not None for pair in zip(maker.inputs, pattern[1:], strict=True))
         return bound if fits else None
+
+    def only_feeds(self, name: str, target: str) -> bool:
+        """Whether all that is made of `name` flows into `target`, so that it is not needed once that is known."""
+        if name == target:
+            return True
+        made = [output for reader in self._readers.get(name, ()) for output in reader.outputs]
+        return len(made) == 1 and name not in self.outputs and self.only_feeds(made[0], target)
 
     def constant(self, name: str) -> np.ndarray:
         if name not in self.constants:

@@ -7,15 +7,20 @@ groups of tokens need no copy.
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from hsvt_deploy.sims.engine.memory import aligned_copy
 from hsvt_deploy.sims.engine.vectors import LANES, data_of, repeated
 
 ROWS = 10
 """Rows come in multiples of this, and columns in multiples of `LANES`."""
+
+BLOCK = 4 * ROWS
+"""Rows whose values stay in the first cache while the weights pass by."""
 
 _FEATURES = (
     numba.config.CPU_FEATURES if numba.config.CPU_FEATURES is not None else binding.get_host_cpu_features().flatten()
@@ -100,3 +105,13 @@ def multiply(
             for first in range(start, stop, _NARROW_ROWS):
                 _one_vector(rows, (first,) + numbers)  # noqa: RUF005
             done += LANES
+
+
+def in_panels(matrix: np.ndarray, width: int = PANEL) -> np.ndarray:
+    """Flat, with each `width` columns together, so that a kernel reads one stretch of memory at a time."""
+    return aligned_copy(np.concatenate([matrix[:, at : at + width].ravel() for at in range(0, matrix.shape[1], width)]))
+
+
+@numba.njit(nogil=True, cache=True)
+def rounded_up(count: int, step: int) -> int:
+    return (count + step - 1) // step * step

@@ -22,8 +22,14 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
     return copy
 
 
+def addresses(array: np.ndarray) -> np.ndarray:
+    """Where each vector along the last axis starts."""
+    indices = np.indices(array.shape[:-1], np.int64)
+    return array.ctypes.data + np.tensordot(np.array(array.strides[:-1], np.int64), indices, 1)
+
+
 class Arena:
-    """Memory for values that do not outlive their partition's step. Partitions that take turns share it, and so the cache."""
+    """Memory for values that end with their partition's step. Partitions take turns in it, and so in the cache."""
 
     def __init__(self) -> None:
         self._chunks: list[np.ndarray] = []

@@ -1,4 +1,4 @@
-"""Two loops that LLVM will not vectorise by itself, as Numba intrinsics on portable vector types."""
+"""What the event-driven kernels need and LLVM will not do by itself, as Numba intrinsics on portable vector types."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hsvt_deploy.sims.engine.vectors import data_of, repeated
+from hsvt_deploy.sims.engine.vectors import call, data_of, repeated
 
 _INDEX = ir.IntType(64)
 
@@ -17,33 +17,45 @@ def _vector_at(builder: Any, data: Any, offset: Any, vector: ir.VectorType) -> A
 
 
 @intrinsic(prefer_literal=True)
-def add_rows(
-    typing: Any, lanes: Any, out: Any, at: Any, bias: Any, weights: Any, column: Any, rows: Any, values: Any, count: Any
-) -> Any:
-    """out[at + j] = bias[column + j] + sum(values[i] * weights[rows[i] + column + j] for i < count), for j < lanes.
+def add_rows(typing: Any, lanes: Any, out: Any, bias: Any, weights: Any, rows: Any, values: Any, numbers: Any) -> Any:
+    """With numbers (at, column, width, start, stop), for j < lanes and over i from start to stop:
 
-    The sums stay in registers until the last row. Arrays are contiguous and indexed flat.
+    out[at + j] = bias[column + j] + sum(values[i] * weights[rows[i] * width + column + j])
+
+    The sums stay in registers until the last row. Arrays are contiguous and indexed flat. Returns `lanes`.
     """
     if not isinstance(lanes, types.IntegerLiteral):
         return None
     vector = ir.VectorType(ir.FloatType(), lanes.literal_value)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        out, bias, weights, rows, values = (
-            data_of(context, builder, signature.args[i], args[i]) for i in (1, 3, 4, 6, 7)
-        )
-        at, column, count = args[2], args[5], args[8]
+        out, bias, weights, rows, values = (data_of(context, builder, signature.args[i], args[i]) for i in range(1, 6))
+        at, column, width, start, stop = cgutils.unpack_tuple(builder, args[6])
         total = cgutils.alloca_once_value(builder, builder.load(_vector_at(builder, bias, column, vector), align=4))
-        with cgutils.for_range(builder, count) as loop:
-            start = builder.add(builder.zext(builder.load(builder.gep(rows, [loop.index])), _INDEX), column)
-            row = builder.load(_vector_at(builder, weights, start, vector), align=4)
+        with cgutils.for_range(builder, stop, start) as loop:
+            number = builder.zext(builder.load(builder.gep(rows, [loop.index])), _INDEX)
+            offset = builder.add(builder.mul(number, width), column)
+            row = builder.load(_vector_at(builder, weights, offset, vector), align=4)
             value = repeated(builder, builder.load(builder.gep(values, [loop.index])), vector.count)
             product = builder.fmul(row, value, flags=["contract"])
             builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
         builder.store(builder.load(total), _vector_at(builder, out, at, vector), align=4)
+        return _INDEX(vector.count)
+
+    return types.int64(lanes, out, bias, weights, rows, values, types.UniTuple(types.int64, 5)), generate
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, at: Any) -> Any:
+    """Start to bring array[at] into the second cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.gep(data_of(context, builder, array, args[0]), [args[1]])
+        reading, locality, data = map(ir.IntType(32), (0, 2, 1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, reading, locality, data)
         return context.get_dummy_value()
 
-    return types.void(lanes, out, types.int64, bias, weights, types.int64, rows, values, types.int64), generate
+    return types.void(array, types.int64), generate
 
 
 MASK_BITS = 64

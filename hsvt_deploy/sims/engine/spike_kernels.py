@@ -8,58 +8,72 @@ from numba import prange
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import overload
 
-from hsvt_deploy.sims.engine.sparse_intrinsics import MASK_BITS, add_rows, nonzero_mask
-from hsvt_deploy.sims.engine.threads import across_threads, stretch
+from hsvt_deploy.sims.engine.sparse_intrinsics import MASK_BITS, add_rows, nonzero_mask, prefetch
+from hsvt_deploy.sims.engine.threads import across_threads, in_one_thread, share_out, stretch
+from hsvt_deploy.sims.engine.vectors import LANES, filled, load, store, store_above, where_above
+
+Array = np.ndarray
+Band = tuple[int, int]
+
+PANEL = 128
+_LISTED = 1 << 14  # inputs that are listed before their weights are added, so that one panel at a time is in the cache
+_MOST_PIXELS = 256
 
 
 @across_threads
-def convolve(
-    threads: int, x: np.ndarray, weights: np.ndarray, bias: np.ndarray, geometry: np.ndarray, out: np.ndarray
-) -> None:
+def convolve(threads: int, x: Array, weights: Array, bias: Array, geometry: Array, out: Array, neurons: Any) -> None:
     """For each output pixel, list the inputs that are not zero and add up their rows of weights.
 
-    weights: (kernel rows, kernel columns, inputs, outputs). geometry: the stride, padding and dilation pairs.
+    weights: (kernel rows * kernel columns * inputs, outputs) in panels. geometry: the kernel, stride, padding and
+    dilation pairs. `neurons` is None, or the potential and parameters of neurons that take the sums at once; `out`
+    then gets their spikes.
     """
     for thread in prange(threads):
-        _convolve(stretch(len(out), thread, threads), x, weights, bias, geometry, out)
+        pixels, columns = share_out(out.shape[0] * out.shape[1], 1, len(bias), PANEL, thread, threads)
+        _convolve(pixels, columns, x, weights, bias, geometry, out, neurons)
 
 
-@numba.njit(cache=True, nogil=True)
+@in_one_thread
 def _convolve(
-    band: tuple[int, int], x: np.ndarray, weights: np.ndarray, bias: np.ndarray, geometry: np.ndarray, out: np.ndarray
+    pixels: Band, columns: Band, x: Array, weights: Array, bias: Array, geometry: Array, out: Array, neurons: Any
 ) -> None:
-    height, width, channels = x.shape
-    kernel_rows, kernel_columns, _, outputs = weights.shape
-    (stride_y, stride_x), (padding_y, padding_x), (dilation_y, dilation_x) = geometry
-    flat = x.reshape(-1)
-    rows = np.empty(kernel_rows * kernel_columns * channels, np.uint32)
-    values = np.empty(len(rows), np.float32)
-    for out_y in range(band[0], band[1]):
-        for out_x in range(out.shape[1]):
-            count = 0
+    (height, width, channels), outputs, flat = x.shape, len(bias), x.reshape(-1)
+    (kernel_rows, kernel_columns), (stride_y, stride_x), (padding_y, padding_x), (dilation_y, dilation_x) = geometry
+    inputs = kernel_rows * kernel_columns * channels
+    rows, values = np.empty(_LISTED + inputs, np.uint32), np.empty(_LISTED + inputs, np.float32)
+    ends, sums = np.zeros(_MOST_PIXELS + 1, np.int64), np.empty(PANEL, np.float32)
+    first, (out_y, out_x) = pixels[0], divmod(pixels[0], out.shape[1])
+    while first < pixels[1]:
+        listed = count = 0
+        while first + listed < pixels[1] and listed < _MOST_PIXELS and count <= _LISTED:
             for kernel_y in range(kernel_rows):
                 y = out_y * stride_y - padding_y + kernel_y * dilation_y
                 for kernel_x in range(kernel_columns):
                     column = out_x * stride_x - padding_x + kernel_x * dilation_x
                     if 0 <= y < height and 0 <= column < width:
-                        first_row = (kernel_y * kernel_columns + kernel_x) * channels
-                        count = _list_nonzero(
-                            flat, (y * width + column) * channels, channels, first_row, outputs, rows, values, count
-                        )
-            _sum_rows(weights, bias, rows, values, count, out, (out_y * out.shape[1] + out_x) * outputs)
+                        start, row = (y * width + column) * channels, (kernel_y * kernel_columns + kernel_x) * channels
+                        count = _list_nonzero(flat, start, channels, row, rows, values, count)
+            listed += 1
+            ends[listed] = count
+            out_y, out_x = (out_y + 1, 0) if out_x + 1 == out.shape[1] else (out_y, out_x + 1)
+        for column in range(columns[0], columns[1], PANEL):
+            own_bias = bias[column : column + PANEL]
+            panel = weights[column * inputs : (column + len(own_bias)) * inputs]
+            if first == pixels[0] and count > inputs:  # in order, memory is read much faster than row by row
+                for at in range(0, len(panel), LANES):
+                    prefetch(panel, at)
+            for i in range(listed):
+                at = (first + i) * outputs + column
+                if neurons is None:
+                    _sum_rows(panel, own_bias, rows, values, (ends[i], ends[i + 1]), out, at)
+                else:
+                    _sum_rows(panel, own_bias, rows, values, (ends[i], ends[i + 1]), sums, 0)
+                    _fire((at, at + len(own_bias)), sums, at, neurons[0], out, neurons[1])
+        first += listed
 
 
-@numba.njit(inline="always")
-def _list_nonzero(
-    flat: np.ndarray,
-    start: int,
-    length: int,
-    first_row: int,
-    outputs: int,
-    rows: np.ndarray,
-    values: np.ndarray,
-    count: int,
-) -> int:
+@numba.njit(forceinline=True)
+def _list_nonzero(flat: Array, start: int, length: int, first_row: int, rows: Array, values: Array, count: int) -> int:
     for offset in range(0, length, MASK_BITS):
         at = start + offset
         if at + MASK_BITS <= len(flat):
@@ -72,63 +86,58 @@ def _list_nonzero(
             index = np.int64(trailing_zeros(mask))
             mask &= mask - np.uint64(1)
             # Unsigned indices spare Numba's check for negative ones.
-            rows[np.uint64(count)] = (first_row + offset + index) * outputs
+            rows[np.uint64(count)] = first_row + offset + index
             values[np.uint64(count)] = flat[np.uint64(at + index)]
             count += 1
     return count
 
 
-@numba.njit(inline="always")
-def _sum_rows(
-    weights: np.ndarray, bias: np.ndarray, rows: np.ndarray, values: np.ndarray, count: int, out: np.ndarray, at: int
-) -> None:
-    outputs, done = len(bias), 0
-    while done < outputs:
-        if outputs - done >= 128:
-            add_rows(128, out, at + done, bias, weights, done, rows, values, count)
-            done += 128
-        elif outputs - done >= 64:
-            add_rows(64, out, at + done, bias, weights, done, rows, values, count)
-            done += 64
-        elif outputs - done >= 32:
-            add_rows(32, out, at + done, bias, weights, done, rows, values, count)
-            done += 32
-        elif outputs - done >= 8:
-            add_rows(8, out, at + done, bias, weights, done, rows, values, count)
-            done += 8
+@numba.njit(forceinline=True)
+def _sum_rows(panel: Array, bias: Array, rows: Array, values: Array, listed: Band, out: Array, at: int) -> None:
+    width, done = len(bias), 0
+    while done < width:
+        numbers = (at + done, done, width, listed[0], listed[1])
+        if width - done >= 128:
+            done += add_rows(128, out, bias, panel, rows, values, numbers)
+        elif width - done >= 64:
+            done += add_rows(64, out, bias, panel, rows, values, numbers)
+        elif width - done >= 32:
+            done += add_rows(32, out, bias, panel, rows, values, numbers)
+        elif width - done >= 8:
+            done += add_rows(8, out, bias, panel, rows, values, numbers)
         else:
-            add_rows(1, out, at + done, bias, weights, done, rows, values, count)
-            done += 1
+            done += add_rows(1, out, bias, panel, rows, values, numbers)
 
 
-def _of_neuron(parameter: Any, index: Any) -> Any:
-    """A parameter that is one number for all neurons, or an array. Exists in compiled code alone."""
+def _of_neurons(parameter: Any, at: int, count: int) -> Any:
+    """A parameter that is one number for all neurons, or an array, as a vector. Exists in compiled code alone."""
 
 
-@overload(_of_neuron, strict=False)
-def _compile_of_neuron(parameter: Any, index: Any) -> Any:
+@overload(_of_neurons, strict=False, jit_options={"forceinline": True})
+def _compile_of_neurons(parameter: Any, at: Any, count: Any) -> Any:
     if isinstance(parameter, numba.types.Array):
-        return lambda parameter, index: parameter[index]
-    return lambda parameter, index: parameter
+        return lambda parameter, at, count: load(parameter, at, count, 0)
+    return lambda parameter, at, count: filled(parameter)
 
 
 @across_threads
-def fire(threads: int, current: np.ndarray, potential: np.ndarray, spikes: np.ndarray, parameters: Any) -> None:
+def fire(threads: int, current: Array, potential: Array, spikes: Array, parameters: Any) -> None:
     """v = decay * v + gain * current + leak; spike = v > threshold; v = reset where it spiked.
 
     Arrays are flat. parameters: decay, gain, leak, threshold and reset, as five numbers or five rows.
     """
     for thread in prange(threads):
-        _fire(stretch(len(potential), thread, threads), current, potential, spikes, parameters)
+        _fire(stretch(len(potential), thread, threads), current, 0, potential, spikes, parameters)
 
 
-@numba.njit(cache=True, nogil=True)
-def _fire(
-    band: tuple[int, int], current: np.ndarray, potential: np.ndarray, spikes: np.ndarray, parameters: Any
-) -> None:
+@numba.njit(forceinline=True)
+def _fire(band: Band, current: Array, first: int, potential: Array, spikes: Array, parameters: Any) -> None:
+    """`current` starts at the neuron `first`."""
     decay, gain, leak, threshold, reset = parameters[0], parameters[1], parameters[2], parameters[3], parameters[4]
-    for i in range(np.uint64(band[0]), np.uint64(band[1])):
-        v = _of_neuron(decay, i) * potential[i] + _of_neuron(gain, i) * current[i] + _of_neuron(leak, i)
-        fired = v > _of_neuron(threshold, i)
-        spikes[i] = fired
-        potential[i] = _of_neuron(reset, i) if fired else v
+    for at in range(band[0], band[1], LANES):
+        left = band[1] - at
+        kept = _of_neurons(decay, at, left) * load(potential, at, left, 0)
+        v = kept + _of_neurons(gain, at, left) * load(current, at - first, left, 0) + _of_neurons(leak, at, left)
+        limit = _of_neurons(threshold, at, left)
+        store_above(spikes, at, left, v, limit)
+        store(potential, at, left, where_above(v, limit, _of_neurons(reset, at, left), v))

@@ -15,6 +15,9 @@ _ONLY_PRANGE = dict.fromkeys(
 )
 
 
+in_one_thread = numba.njit(cache=True, nogil=True, error_model="numpy")
+
+
 def across_threads(function: Callable[..., None]) -> Callable[..., None]:
     """Compile a function whose `prange` runs over threads."""
     return numba.njit(cache=True, nogil=True, error_model="numpy", parallel={"prange": True, **_ONLY_PRANGE})(function)
@@ -30,3 +33,16 @@ def engine_threads() -> int:
     threads = min(thread_count(), numba.config.NUMBA_NUM_THREADS)
     numba.set_num_threads(threads)
     return threads
+
+
+@numba.njit(forceinline=True)
+def share_out(
+    pixels: int, group: int, columns: int, panel: int, thread: int, threads: int
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """A thread's pixels and columns of a layer. Where the weights are the larger part, they are what is split."""
+    panels = (columns + panel - 1) // panel
+    if pixels <= 2 * columns and panels % threads == 0:
+        first, last = stretch(panels, thread, threads)
+        return (0, pixels), (first * panel, min(last * panel, columns))
+    first, last = stretch(pixels // group, thread, threads)
+    return (first * group, last * group), (0, columns)

@@ -17,6 +17,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+Vector = Any
+"""Exists in compiled code alone."""
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
@@ -40,7 +42,7 @@ def data_of(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
     return context.make_array(array_type)(context, builder, array).data
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [arg.type for arg in args]), name)
     return builder.call(function, args, **options)
 
@@ -69,25 +71,62 @@ def load(typing: Any, array: Any, at: Any, count: Any, fill: Any) -> Any:
             with some_lanes:
                 rest = repeated(builder, args[3])
                 builder.store(
-                    _call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, pointer, _INT(4), mask, rest), result
+                    call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, pointer, _INT(4), mask, rest), result
                 )
         return builder.load(result)
 
     return _VECTOR(array, types.int64, types.int64, types.float32), generate
 
 
+def _store(context: Any, builder: Any, signature: Any, args: Any, values: Any, name: str) -> Any:
+    pointer, whole, mask = _place(context, builder, signature, args)
+    pointer = builder.bitcast(pointer, values.type.as_pointer())
+    with builder.if_else(whole, likely=True) as (all_lanes, some_lanes):
+        with all_lanes:
+            builder.store(values, pointer, align=1)
+        with some_lanes:
+            call(builder, f"llvm.masked.store.{name}.p0", ir.VoidType(), values, pointer, _INT(1), mask)
+    return context.get_dummy_value()
+
+
 @intrinsic
 def store(typing: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer, whole, mask = _place(context, builder, signature, args)
-        with builder.if_else(whole, likely=True) as (all_lanes, some_lanes):
-            with all_lanes:
-                builder.store(args[3], pointer, align=4)
-            with some_lanes:
-                _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), args[3], pointer, _INT(4), mask)
-        return context.get_dummy_value()
+        return _store(context, builder, signature, args, args[3], "v16f32")
 
     return types.void(array, types.int64, types.int64, _VECTOR), generate
+
+
+@intrinsic
+def store_above(typing: Any, array: Any, at: Any, count: Any, vector: Any, limit: Any) -> Any:
+    """`vector > limit`, into an array of bytes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        flags = builder.zext(builder.fcmp_ordered(">", args[3], args[4]), ir.VectorType(ir.IntType(8), LANES))
+        return _store(context, builder, signature, args, flags, "v16i8")
+
+    return types.void(array, types.int64, types.int64, _VECTOR, _VECTOR), generate
+
+
+@intrinsic
+def where_above(typing: Any, vector: Any, limit: Any, above: Any, otherwise: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", args[0], args[1]), args[2], args[3])
+
+    return _VECTOR(_VECTOR, _VECTOR, _VECTOR, _VECTOR), generate
+
+
+@intrinsic
+def load_at(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], _FLOATS.as_pointer()), align=4)
+
+    return _VECTOR(types.int64), generate
+
+
+@numba.njit(forceinline=True)
+def address_of(array: Any) -> int:
+    return np.int64(array.ctypes.data)
 
 
 def _lane_by_lane(emit: Callable[[Any, Any, Any], Any]) -> Any:
@@ -136,7 +175,7 @@ def filled(typing: Any, value: Any) -> Any:
 @intrinsic
 def total(typing: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "llvm.vector.reduce.fadd.v16f32", _FLOAT, _FLOAT(-0.0), args[0], fastmath=("reassoc",))
+        return call(builder, "llvm.vector.reduce.fadd.v16f32", _FLOAT, _FLOAT(-0.0), args[0], fastmath=("reassoc",))
 
     return types.float32(_VECTOR), generate
 
@@ -144,7 +183,7 @@ def total(typing: Any, vector: Any) -> Any:
 @intrinsic
 def largest(typing: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "llvm.vector.reduce.fmax.v16f32", _FLOAT, args[0], fastmath=("nnan", "nsz"))
+        return call(builder, "llvm.vector.reduce.fmax.v16f32", _FLOAT, args[0], fastmath=("nnan", "nsz"))
 
     return types.float32(_VECTOR), generate
 
@@ -174,3 +213,8 @@ def sigmoid(x: Any) -> Any:
 @numba.njit(forceinline=True)
 def tanh(x: Any) -> Any:
     return 1.0 - 2.0 / (1.0 + exp(x + x))
+
+
+@numba.njit(forceinline=True)
+def silu(x: Any) -> Any:
+    return x / (1.0 + exp(0.0 - x))

@@ -29,6 +29,8 @@ _HEADROOM = 2.0  # over the largest value seen in calibration
 class RangeMeter(NativeSimulator):
     """Runs a network in floating point and notes the largest value that enters each node."""
 
+    fuses = False
+
     def __init__(self, network: Network) -> None:
         self.ranges: dict[str, float] = {}
         super().__init__(normal_form(network))
