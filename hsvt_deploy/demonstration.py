@@ -10,6 +10,7 @@ from hsvt_deploy.model.checkpoint import SHIPPED_CHECKPOINT
 from hsvt_deploy.outputs import output_folder
 from hsvt_deploy.progress import console
 from hsvt_deploy.sims.cosimulation import cosimulate_into
+from hsvt_deploy.sims.lava.compat import is_installed
 from hsvt_deploy.sims.options import CosimOptions
 
 _UNSEEN_SEED = 1_000_000  # the shipped model saw seeds below 1,000
@@ -23,4 +24,5 @@ def demo(out: str | Path = "demo") -> Report:
         (staging / "bundle").mkdir()
         bundle = export_into(staging / "bundle", SHIPPED_CHECKPOINT, ExportOptions())
         scene = write_scene(staging / "scene", _UNSEEN_SEED, _FRAMES)
-        return cosimulate_into(staging, bundle, scene, CosimOptions(sim=("native", "norse")))
+        sims = ("native", "norse", *(["lava-dl"] if is_installed("lava-dl") else []))
+        return cosimulate_into(staging, bundle, scene, CosimOptions(sim=sims), "hsvt demo")

@@ -13,6 +13,10 @@ Options = TypeVar("Options", bound=Record)
 
 
 def _split_commas(value: Any) -> Any:
+    if isinstance(value, Path):
+        return [str(value)]
+    if isinstance(value, list | tuple):
+        return [str(item) if isinstance(item, Path) else item for item in value]
     return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
 
 

@@ -1,73 +1,36 @@
 """Comparing one partition with the reference, frame by frame, on the reference's input."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
+from hsvt_deploy.analysis.findings import Finding, Moment, earliest
 from hsvt_deploy.analysis.tolerance import Tolerance
 from hsvt_deploy.bundle.manifest import Circuit, Layer
-from hsvt_deploy.spec import Record
-
-OUTPUT = "output"
 
 
-class Moment(Record):
-    recording: str
-    frame: int
-    t_us: int
-
-    def __str__(self) -> str:
-        return f"frame {self.frame} of {self.recording}"
-
-
-class Flip(Record):
-    """A neuron that fired in one run and not in the other."""
-
-    moment: Moment
-    partition: str
-    layer: str
-    neuron: tuple[int, int, int]
-    """Channel, row and column."""
-    fired_in_reference: bool
-    distance: float
-    """Of the reference's potential from the threshold, as a share of the threshold."""
-    explained_by_rounding: bool
-
-    def __str__(self) -> str:
-        return (
-            f"{self.partition}, layer {self.layer}: at {self.moment}, the neuron {self.neuron} "
-            f"{'stayed silent' if self.fired_in_reference else 'fired'} though the reference was {self.distance:.2g} "
-            f"thresholds {'above' if self.fired_in_reference else 'below'} its threshold, which rounding "
-            f"{'explains' if self.explained_by_rounding else 'does not explain'}"
-        )
-
-
-@dataclass
-class ValueAgreement:
-    """The RMS of the difference over the RMS of the reference, in the worst frame."""
-
-    error: float = 0.0
-    worst_moment: Moment | None = None
-
-    def compare(self, found: np.ndarray, expected: np.ndarray, moment: Moment) -> None:
-        if expected.size:
-            error = _rms(found - expected) / max(_rms(expected), 1e-6)
-            error = error if math.isfinite(error) else math.inf
-            if error > self.error:
-                self.error, self.worst_moment = error, moment
-
-    def faults(self, where: str, tolerance: Tolerance) -> list[str]:
-        if self.error <= tolerance.output_error:
-            return []
-        return [
-            f"{where}: off by {self.error:.2g} of its RMS at {self.worst_moment} (allowed: {tolerance.output_error:g})"
-        ]
-
-
-def _rms(values: np.ndarray) -> float:
+def compare_values(
+    partition: str, layer: str, found: np.ndarray, expected: np.ndarray, moment: Moment | None, allowed: float
+) -> Finding | None:
+    """A finding if the RMS of the difference is more than `allowed` of the reference's. Channels come last."""
     with np.errstate(all="ignore"):
-        return math.sqrt(np.square(values).mean())
+        difference = found - expected
+        error = math.sqrt(np.square(difference).mean() / max(np.square(expected).mean(), 1e-12))
+    if error <= allowed:
+        return None
+    neuron = _channel_first(int(np.abs(difference).argmax()), difference.shape)
+    what = (
+        f"the values are off by {error:.2g} of their RMS, most at {neuron}, "
+        f"which rounding does not explain (allowed: {allowed:g})"
+    )
+    return Finding(partition=partition, layer=layer, moment=moment, neuron=neuron, what=what)
+
+
+def _channel_first(index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    *position, channel = map(int, np.unravel_index(index, shape))
+    return channel, *position
 
 
 @dataclass
@@ -78,9 +41,8 @@ class CircuitAgreement:
     tolerance: Tolerance
     compared: int = 0
     flipped: int = 0
-    first_flip: Flip | None = None
-    first_unexplained: Flip | None = None
-    output: ValueAgreement = field(default_factory=ValueAgreement)
+    first_flip: Finding | None = None
+    first_fault: Finding | None = None
 
     def __post_init__(self) -> None:
         self.diverged = np.zeros(self.circuit.output_shape[:2], bool)
@@ -103,31 +65,44 @@ class CircuitAgreement:
         else:  # a flip spreads to its neighbours
             flips = np.flatnonzero(differs & ~self.diverged.any())
             self.diverged[...] = True
-        if self.first_unexplained or not len(flips):
+        if self.first_fault or not len(flips):
             return
         excess = potential.flat[flips] / layer.threshold - 1
         worst = np.abs(excess).argmax()
-        row, column, channel = map(int, np.unravel_index(flips[worst], potential.shape))
-        flip = Flip(
-            moment=moment,
+        neuron, distance = _channel_first(flips[worst], potential.shape), float(abs(excess[worst]))
+        explained = distance <= self.tolerance.flip_distance
+        did, side = ("stayed silent", "above") if excess[worst] > 0 else ("fired", "below")
+        flip = Finding(
             partition=self.circuit.name,
             layer=layer.name,
-            neuron=(channel, row, column),
-            fired_in_reference=bool(excess[worst] > 0),
-            distance=abs(excess[worst]),
-            explained_by_rounding=bool(abs(excess[worst]) <= self.tolerance.flip_distance),
+            moment=moment,
+            neuron=neuron,
+            distance=distance,
+            explained_by_rounding=explained,
+            what=f"the neuron {neuron} {did} though the reference was {distance:.2g} thresholds {side} its "
+            f"threshold, which rounding {'explains' if explained else 'does not explain'}",
         )
         self.first_flip = self.first_flip or flip
-        self.first_unexplained = None if flip.explained_by_rounding else flip
+        self.first_fault = None if explained else flip
 
     def compare_output(self, found: np.ndarray, expected: np.ndarray, moment: Moment) -> None:
-        intact = ~self.diverged if self.diverged.any() else slice(None)
-        self.output.compare(found[intact], expected[intact], moment)
+        if self.diverged.any():
+            found = np.where(self.diverged[..., None], expected, found)
+        self.first_fault = self.first_fault or self._compare_values(found, expected, moment)
 
-    def faults(self) -> list[str]:
-        if self.first_unexplained:
-            return [str(self.first_unexplained)]
-        return self.output.faults(f"{self.circuit.name}, layer {OUTPUT}", self.tolerance)
+    def _compare_values(self, found: np.ndarray, expected: np.ndarray, moment: Moment | None) -> Finding | None:
+        circuit = self.circuit
+        return compare_values(circuit.name, circuit.last_node, found, expected, moment, self.tolerance.output_error)
+
+    def merge(self, other: Self) -> None:
+        """Take in what was seen on other recordings."""
+        self.compared += other.compared
+        self.flipped += other.flipped
+        self.first_flip = earliest([self.first_flip, other.first_flip])
+        self.first_fault = earliest([self.first_fault, other.first_fault])
+
+    def fault(self) -> Finding | None:
+        return self.first_fault
 
 
 @dataclass
@@ -137,7 +112,7 @@ class CountAgreement(CircuitAgreement):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._surplus = {layer.name: np.zeros(layer.shape, np.int32) for layer in self.circuit.layers}
-        self._found, self._expected = np.zeros((2, *self.circuit.output_shape))
+        self._output_sums = np.zeros((2, *self.circuit.output_shape))
         self._frames = 0
 
     def _judge(self, layer: Layer, differs: np.ndarray, potential: np.ndarray, moment: Moment) -> None:
@@ -145,27 +120,26 @@ class CountAgreement(CircuitAgreement):
         self._surplus[layer.name].flat[flips] += np.where(potential.flat[flips] > layer.threshold, -1, 1)
 
     def compare_output(self, found: np.ndarray, expected: np.ndarray, moment: Moment) -> None:
-        self._found += found
-        self._expected += expected
+        self._output_sums += (found, expected)
         self._frames += 1
-        self._last_moment = moment
 
-    def faults(self) -> list[str]:
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        for layer, surplus in self._surplus.items():
+            surplus += other._surplus[layer]
+        self._output_sums += other._output_sums
+        self._frames += other._frames
+
+    def fault(self) -> Finding | None:
         allowed = self.tolerance.count_mismatch
         for layer, surplus in self._surplus.items():
             off = float(np.abs(surplus).mean()) / self._frames
             if allowed is not None and off > allowed:
-                where = f"{self.circuit.name}, layer {layer}"
-                return [f"{where}: spike counts are off by {off:.2g} a neuron and frame (allowed: {allowed:g})"]
-        self.output.compare(self._found, self._expected, self._last_moment)
-        return super().faults()
+                neuron = _channel_first(int(np.abs(surplus).argmax()), surplus.shape)
+                what = f"spike counts are off by {off:.2g} a neuron and frame, most at {neuron} (allowed: {allowed:g})"
+                return Finding(partition=self.circuit.name, layer=layer, moment=None, neuron=neuron, what=what)
+        return self._compare_values(self._output_sums[0], self._output_sums[1], None)
 
 
 def circuit_agreement(circuit: Circuit, tolerance: Tolerance) -> CircuitAgreement:
     return (CircuitAgreement if tolerance.count_mismatch is None else CountAgreement)(circuit, tolerance)
-
-
-def spike_mismatch(agreements: list[CircuitAgreement]) -> float | None:
-    """None for a model without spiking neurons."""
-    compared = sum(agreement.compared for agreement in agreements)
-    return sum(agreement.flipped for agreement in agreements) / compared if compared else None

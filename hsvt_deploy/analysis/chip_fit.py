@@ -1,7 +1,7 @@
 """Estimates of what circuits would take on a neuromorphic chip. Nothing here has run on one."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -13,7 +13,6 @@ from hsvt_deploy.options import read_profile
 from hsvt_deploy.spec import Record
 
 DEFAULT_CHIPS = ("loihi2", "loihi1")
-_GRADED_BYTES = 2
 
 
 class Chip(Record):
@@ -55,10 +54,10 @@ def read_chip(name: str | Path) -> Chip:
     return read_profile(Chip, name, Path(__file__).with_name("chips"))
 
 
-def chip_fit(bundle: str | Path, chips: Iterable[str | Path] = DEFAULT_CHIPS) -> list[ChipFit]:
-    """For each chip, what every SNN partition of `bundle` would take."""
+def chip_fit(bundle: str | Path, chips: Sequence[str | Path] = ()) -> list[ChipFit]:
+    """For each chip, by default both Loihis, what every SNN partition of `bundle` would take."""
     manifest = open_bundle(bundle).manifest
-    return [fit_manifest(manifest, read_chip(chip)) for chip in chips]
+    return [fit_manifest(manifest, read_chip(chip)) for chip in chips or DEFAULT_CHIPS]
 
 
 def fit_manifest(manifest: Manifest, chip: Chip) -> ChipFit:
@@ -70,21 +69,20 @@ def fit_manifest(manifest: Manifest, chip: Chip) -> ChipFit:
 
 def fit_circuit(circuit: Circuit, chip: Chip) -> Fit:
     layers = [(layer.shape, layer.fan_in) for layer in circuit.layers]
-    outputs = math.prod(circuit.output_shape)
     if circuit.readout_fan_in:
         layers.append((circuit.output_shape, circuit.readout_fan_in))
     packings = [_pack(shape, fan_in, chip) for shape, fan_in in layers]
     cores = sum(cores for cores, _ in packings)
     return Fit(
         name=circuit.name,
-        neurons=sum(math.prod(shape) for shape, _ in layers),
+        neurons=circuit.neurons,
         synapses=circuit.dense_macs,
         weights=sum(shape[2] * fan_in for shape, fan_in in layers),
         memory_bytes=sum(memory for _, memory in packings),
         cores=cores,
         chips=math.ceil(cores / chip.cores),
-        bytes_to_chip=_GRADED_BYTES * math.prod(circuit.input_shape),
-        bytes_to_host=_GRADED_BYTES * outputs if circuit.readout_fan_in else math.ceil(outputs / 8),
+        bytes_to_chip=circuit.input_bytes,
+        bytes_to_host=circuit.output_bytes,
     )
 
 

@@ -1,58 +1,88 @@
-"""Operations counted in a run, and the energy that a cost model estimates for them."""
+"""From counted operations to an estimate of their energy."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from pathlib import Path
 
-import numpy as np
+from pydantic import NonNegativeFloat
 
-from hsvt_deploy.bundle.manifest import Circuit, Target
+from hsvt_deploy.errors import InputError
+from hsvt_deploy.options import read_profile
+from hsvt_deploy.spec import Record
 
-# The HsVT paper's Appendix A: 32-bit operations in a 45 nm process.
-PAPER_MAC_PJ = 4.6
-PAPER_SOP_PJ = 0.9
-
-
-def paper_energy_mj(macs: float, sops: float) -> float:
-    return (PAPER_MAC_PJ * macs + PAPER_SOP_PJ * sops) * 1e-9
+PAPER, LOIHI = "paper", "loihi"
 
 
-@dataclass
-class Activity:
-    """The spikes of one circuit in one free-running run."""
+class Operations(Record):
+    """Of one frame."""
 
-    circuit: Circuit
-    frames: int = 0
-    spikes: Counter[str] = field(default_factory=Counter)
-    synaptic_operations: int = 0
-    """Each spike adds one weight for every synapse that it reaches."""
-    differing: int = 0
-    """Neurons that did otherwise than in the reference."""
-
-    def add(self, fired: dict[str, np.ndarray], expected: dict[str, np.ndarray]) -> None:
-        self.frames += 1
-        for layer in self.circuit.layers:
-            if layer.threshold is not None:
-                count = int(np.count_nonzero(spikes := fired[layer.name]))
-                self.spikes[layer.name] += count
-                self.differing += int(np.count_nonzero(spikes != expected[layer.name]))
-                for target in layer.targets:
-                    reached = count if target.kernel == target.stride == 1 else _positions_reached(spikes, target)
-                    self.synaptic_operations += reached * target.channels
-
-    @property
-    def sops(self) -> float:
-        """A frame."""
-        return self.synaptic_operations / self.frames
-
-    def firing_rates(self) -> dict[str, float]:
-        spiking = (layer for layer in self.circuit.layers if layer.threshold is not None)
-        return {layer.name: self.spikes[layer.name] / (layer.neurons * self.frames) for layer in spiking}
+    layer_macs: float = 0
+    """In convolutions and linear layers whose input is not spikes."""
+    attention_macs: float = 0
+    """In attention's two matrix products."""
+    sops: float = 0
+    """Synaptic operations: the additions that spikes cause."""
+    active_updates: float = 0
+    """Neurons in SNN partitions that fired."""
+    idle_updates: float = 0
+    traffic_bytes: float = 0
+    """Between the host and the SNN partitions, both ways."""
 
 
-def _positions_reached(spikes: np.ndarray, target: Target) -> int:
-    """Over all spikes. One at an edge, or off the stride's grid, reaches fewer than a whole kernel."""
+class EnergyLines(Record):
+    """In millijoules a frame. The paper counts the first two alone."""
 
-    def along(side: int) -> np.ndarray:
-        return (np.abs(np.arange(side)[:, None] - np.arange(0, side, target.stride)) <= target.kernel // 2).sum(axis=1)
+    layers: float
+    synapses: float
+    attention: float
+    neuron_updates: float
+    traffic: float
 
-    return int(along(spikes.shape[0]) @ np.count_nonzero(spikes, axis=2) @ along(spikes.shape[1]))
+
+class Estimate(Record):
+    total_mj: float
+    lines_mj: EnergyLines
+    all_dense_mj: float
+    """The same network with every synapse a MAC, as on a GPU."""
+
+
+class CostModel(Record):
+    """Picojoules for each operation."""
+
+    name: str
+    mac_pj: NonNegativeFloat
+    sop_pj: NonNegativeFloat
+    active_update_pj: NonNegativeFloat = 0
+    idle_update_pj: NonNegativeFloat = 0
+    byte_pj: NonNegativeFloat = 0
+    sources: tuple[str, ...] = ()
+
+    def lines_mj(self, counts: Operations) -> EnergyLines:
+        updates_pj = self.active_update_pj * counts.active_updates + self.idle_update_pj * counts.idle_updates
+        return EnergyLines(
+            layers=1e-9 * self.mac_pj * counts.layer_macs,
+            synapses=1e-9 * self.sop_pj * counts.sops,
+            attention=1e-9 * self.mac_pj * counts.attention_macs,
+            neuron_updates=1e-9 * updates_pj,
+            traffic=1e-9 * self.byte_pj * counts.traffic_bytes,
+        )
+
+    def total_mj(self, counts: Operations) -> float:
+        return sum(value for _, value in self.lines_mj(counts))
+
+    def estimate(self, counts: Operations, dense_macs: int) -> Estimate:
+        all_dense_mj = self.total_mj(Operations(layer_macs=dense_macs))
+        return Estimate(total_mj=self.total_mj(counts), lines_mj=self.lines_mj(counts), all_dense_mj=all_dense_mj)
+
+
+def summed(counts: list[Operations]) -> Operations:
+    return Operations(**{name: sum(getattr(each, name) for each in counts) for name in Operations.model_fields})
+
+
+def read_cost_models(others: Iterable[str | Path] = ()) -> dict[str, CostModel]:
+    """By name: the two that ship here, then those in the TOML files `others`."""
+    models: dict[str, CostModel] = {}
+    for source in (PAPER, LOIHI, *others):
+        model = read_profile(CostModel, source, Path(__file__).with_name("costs"))
+        if models.setdefault(model.name, model) != model:
+            raise InputError(f"{source}: another cost model is already named {model.name!r}")
+    return models

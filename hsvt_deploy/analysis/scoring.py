@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from faster_coco_eval import COCO, COCOeval_faster
 
+from hsvt_deploy.analysis.matching import Matches
 from hsvt_deploy.analysis.protocols import find_protocol
 from hsvt_deploy.errors import InputError
 from hsvt_deploy.events.labels import Boxes, read_boxes
@@ -59,49 +58,20 @@ def _paired_files(labels: Path, detections: Path) -> list[tuple[Path, Path]]:
 
 def score_boxes(recordings: Iterable[tuple[Boxes, Boxes]], protocol: str = "coco") -> Score | None:
     """Score each recording's (labels, detections), matched by equal times. None if no label counts."""
-    rules = find_protocol(protocol)
-    truth: list[dict[str, Any]] = []
-    found: list[dict[str, Any]] = []
-    frames = 0
-    for recording in recordings:
-        labels, detections = map(rules.select, recording)
-        times_us = np.unique(labels["t"])
-        _annotate(truth, labels, times_us, frames)
-        _annotate(found, detections[np.isin(detections["t"], times_us)], times_us, frames)
-        frames += len(times_us)
-    if not frames:
+    return score_matches(Matches(recordings, protocol))
+
+
+def score_matches(matches: Matches) -> Score | None:
+    if not matches.frames:
         return None
-    class_ids = sorted({label["category_id"] for label in truth})
-    shared = {"images": [{"id": i} for i in range(frames)], "categories": [{"id": i} for i in class_ids]}
-    evaluation = COCOeval_faster(COCO(shared | {"annotations": truth}), COCO(shared | {"annotations": found}), "bbox")
-    evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
-    evaluation.params.maxDets = evaluation.params.maxDets[-1:]
-    evaluation.evaluate()
-    evaluation.accumulate()
-    precision = evaluation.eval["precision"][..., 0, 0].mean(axis=1)  # (IoU thresholds, classes)
+    class_ids = matches.labelled_classes()
+    precision = np.stack([matches.average_precisions(class_id) for class_id in class_ids], axis=1)  # (IoUs, classes)
     return Score(
         map=precision.mean(),
         map50=precision[0].mean(),
         map75=precision[5].mean(),
         map_by_class=dict(zip(class_ids, precision.mean(axis=0), strict=True)),
-        frames=frames,
-        labels=len(truth),
-        frames_without_detections=frames - len({box["image_id"] for box in found}),
+        frames=matches.frames,
+        labels=matches.labels.total(),
+        frames_without_detections=matches.frames - matches.frames_with_detections,
     )
-
-
-def _annotate(annotations: list[dict[str, Any]], boxes: Boxes, times_us: np.ndarray, first_image: int) -> None:
-    images = (first_image + np.searchsorted(times_us, boxes["t"])).tolist()
-    rows = boxes[["x", "y", "w", "h", "class_id", "class_confidence"]].tolist()
-    for image, (x, y, w, h, class_id, confidence) in zip(images, rows, strict=True):
-        annotations.append(
-            {
-                "id": len(annotations) + 1,  # from 1: COCO takes id 0 for "no match"
-                "image_id": image,
-                "category_id": class_id,
-                "bbox": [x, y, w, h],
-                "area": w * h,
-                "score": confidence,
-                "iscrowd": 0,
-            }
-        )

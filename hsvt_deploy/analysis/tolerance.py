@@ -19,11 +19,17 @@ class Tolerance(Record):
     flip_distance: float = 1e-4
     """How near its threshold, as a share of it, a neuron must be for rounding to explain its flip."""
     output_error: float = 1e-3
-    """Relative RMS error of a partition's output in isolation."""
+    """Relative RMS error of a circuit's output in isolation."""
+    dense_error: float = 1e-3
+    """The same for what ONNX files compute outside circuits."""
     count_mismatch: float | None = None
     """For integer arithmetic, which shifts spikes in time: by how many spikes a frame a neuron's count may be off,
     on average in each layer. Where it is set, single flips are not judged, and outputs are compared as sums over time.
     """
+
+    def for_precision(self, precision: str) -> "Tolerance":
+        """Circuits are float32 in every bundle, so only the dense layers get more room."""
+        return self.model_copy(update={"dense_error": 0.02}) if precision == "fp16" else self
 
     def map_allowed(self, labels: int) -> float:
         """Rounding moves the mAP of a few labels further than that of many, as one over the root of their number."""

@@ -22,6 +22,8 @@ PREDICTIONS = "predictions"
 STATE_PREFIX = "state."
 """An input `state.X` is zero at the start of a recording, and then the last step's output `next_state.X`."""
 
+_GRADED_BYTES = 2  # between host and chip; a spike is a bit
+
 
 def next_state(state_name: str) -> str:
     return f"next_{state_name}"
@@ -46,6 +48,17 @@ class Target(Record):
     channels: PositiveInt
     kernel: PositiveInt = 1
     stride: PositiveInt = 1
+
+
+class Stem(Target):
+    """The convolution that takes the event counts."""
+
+    input_shape: Shape
+    """After padding."""
+
+    @property
+    def dense_macs(self) -> int:
+        return math.prod(self.input_shape) * self.channels * self.kernel**2 // self.stride**2
 
 
 class Layer(Record):
@@ -82,6 +95,8 @@ class Circuit(Record):
     output_shape: Shape
     layers: tuple[Layer, ...]
     recurrent: bool
+    last_node: str
+    """The NIR node that makes the output."""
     readout_fan_in: int
     """The synapses into one output value, or 0 if the output is spikes."""
     dense_macs: int
@@ -98,6 +113,20 @@ class Circuit(Record):
     def pointwise(self) -> bool:
         """Whether each position computes on its own."""
         return all(target.kernel == target.stride == 1 for layer in self.layers for target in layer.targets)
+
+    @property
+    def neurons(self) -> int:
+        """With the non-spiking ones that a chip needs to sum a graded output."""
+        return sum(layer.neurons for layer in self.layers) + bool(self.readout_fan_in) * math.prod(self.output_shape)
+
+    @property
+    def input_bytes(self) -> int:
+        return _GRADED_BYTES * math.prod(self.input_shape)
+
+    @property
+    def output_bytes(self) -> int:
+        outputs = math.prod(self.output_shape)
+        return _GRADED_BYTES * outputs if self.readout_fan_in else math.ceil(outputs / 8)
 
     @property
     def spiking_neurons(self) -> int:
@@ -161,6 +190,9 @@ class Manifest(Record):
     checkpoint: FileName
     whole_model: FileName | None
     lacks: tuple[Literal["onnx", "nir"], ...]
+    precision: Literal["fp32", "fp16"]
+    """Of the dense layers inside the ONNX files."""
+    stem: Stem
     partitions: tuple[Annotated[AnnPartition | SnnPartition, Field(discriminator="kind")], ...]
     """In the order in which they run."""
     circuits: tuple[Circuit, ...]
@@ -175,6 +207,12 @@ class Manifest(Record):
     @property
     def snn_partitions(self) -> list[SnnPartition]:
         return [partition for partition in self.partitions if isinstance(partition, SnnPartition)]
+
+    @property
+    def dense_macs(self) -> int:
+        """A frame's work when every synapse is computed."""
+        spiking = sum(self.circuit(partition.name).dense_macs for partition in self.snn_partitions)
+        return spiking + sum(sum(partition.macs.values()) for partition in self.ann_partitions)
 
     def circuit(self, name: str) -> Circuit:
         return next(circuit for circuit in self.circuits if circuit.name == name)

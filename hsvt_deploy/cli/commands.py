@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.shell_completion import shell_complete
 
 import hsvt_deploy
 from hsvt_deploy.cli import recording_commands
@@ -14,8 +15,10 @@ from hsvt_deploy.cli.plumbing import PATH, VALIDATION_FAILED, Command, echo_fact
 if TYPE_CHECKING:
     from hsvt_deploy.analysis.report import Report
 
+_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+
+@click.group(context_settings=_SETTINGS)
 @click.version_option(package_name="hsvt-deploy")
 def hsvt() -> None:
     """Train the HsVT spiking detector, export it to ONNX and NIR, and co-simulate it.
@@ -47,7 +50,8 @@ def train(data: Path, **options: Any) -> None:
         click.echo(f"{result.best}: step {result.step}{scores}")
 
 
-@hsvt.command(options="hsvt_deploy.export.options:ExportOptions")
+@hsvt.command(options="hsvt_deploy.export.options:ExportOptions", context_settings=_SETTINGS)
+@click.version_option(package_name="hsvt-deploy")
 @click.argument("checkpoint", type=PATH, required=False)
 def export(checkpoint: Path | None, **options: Any) -> None:
     """Export CHECKPOINT, or the shipped model, to ONNX and NIR."""
@@ -87,9 +91,7 @@ def score(labels: Path, detections: Path, protocol: str, as_json: bool) -> None:
 @click.option("--dt", type=float, help="Seconds per step.  [default: the graph's metadata]")
 def simulate(graph: Path, inputs: Path, out: Path, sim: str, dt: float | None) -> None:
     """Run any NIR graph on a simulator."""
-    from hsvt_deploy.sims import standalone
-
-    outputs = standalone.simulate(graph, inputs, sim, dt, out)
+    outputs = hsvt_deploy.simulate(graph, inputs, sim, dt, out)
     click.echo(f"{out}: {outputs.shape}, of which {(outputs != 0).sum()} values are not zero")
 
 
@@ -99,14 +101,39 @@ def simulate(graph: Path, inputs: Path, out: Path, sim: str, dt: float | None) -
 @json_flag
 def fit(bundle: Path, chips: tuple[str, ...], as_json: bool) -> None:
     """Estimate the cores and chips that BUNDLE's SNN partitions need."""
-    from hsvt_deploy.analysis.chip_fit import DEFAULT_CHIPS, chip_fit
     from hsvt_deploy.cli.printing import print_fits
 
-    fits = chip_fit(bundle, chips or DEFAULT_CHIPS)
+    fits = hsvt_deploy.chip_fit(bundle, chips)
     if as_json:
         click.echo(json.dumps({"fits": [each.model_dump() for each in fits]}, indent=1))
     else:
         print_fits(fits)
+
+
+@hsvt.command()
+@click.argument("reports", type=PATH, nargs=-1, required=True)
+@click.option("--out", type=PATH, default="tradeoff", show_default=True, help="Folder for the plot and the table.")
+@click.option("--run", help="The run that stands for each report.  [default: native]")
+@click.option("--cost-model", multiple=True, help="A TOML cost model beside paper and loihi; repeatable.")
+@json_flag
+def compare(reports: tuple[Path, ...], out: Path, run: str | None, cost_model: tuple[str, ...], as_json: bool) -> None:
+    """Plot mAP against energy for several co-simulation REPORTS."""
+    from hsvt_deploy.cli.printing import print_table
+
+    comparison = hsvt_deploy.compare(reports, out, run, cost_model)
+    if as_json:
+        click.echo(comparison.model_dump_json(indent=1))
+        return
+    print_table(comparison.table())
+    click.echo("\n".join(comparison.remarks) or "The cost models rank these alike.")
+    click.echo(f"Energies and chips are estimates. The plot is {out / 'tradeoff.png'}")
+
+
+@hsvt.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes hsvt's words in SHELL."""
+    shell_complete(hsvt, {}, "hsvt", "_HSVT_COMPLETE", f"{shell}_source")
 
 
 def _finish(report: "Report", folder: Path, as_json: bool) -> None:

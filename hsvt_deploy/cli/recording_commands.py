@@ -55,4 +55,17 @@ def inspect(path: Path | None, size: str | None, as_json: bool, **options: Any) 
         raise click.UsageError("give either PATH or --size")
 
 
-COMMANDS = [detect, convert, inspect]
+@click.command(cls=Command)
+@click.argument("model", type=PATH)
+@click.argument("recording", type=PATH)
+@click.option("--out", type=PATH, default="attention", show_default=True, help="Folder for the picture and the maps.")
+@click.option("--frame", type=int, help="The window to show, counted from 0.  [default: 10]")
+@click.option("--sensor", metavar="WxH", help="The camera's size, where a recording does not state it.")
+@click.option("--time-unit", metavar="[s|ms|us|ns]", help="Of times in text and arrays.")
+def attention(model: Path, recording: Path, out: Path, **options: Any) -> None:
+    """Draw where MODEL, a checkpoint or bundle, attends in RECORDING."""
+    hsvt_deploy.attention(model, recording, out, **options)
+    click.echo(f"{out / 'attention.png'}: Block-SA and Grid-SA of each stage over the events.")
+
+
+COMMANDS = [detect, convert, inspect, attention]

@@ -1,12 +1,13 @@
 """The options of `hsvt detect`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
 from hsvt_deploy.events.formats import ReadOptions
 from hsvt_deploy.options import AnyCase
+from hsvt_deploy.sims.devices import DeviceName
 from hsvt_deploy.sims.registry import SIMULATORS
 
 
@@ -16,6 +17,4 @@ class DetectOptions(ReadOptions):
     sim: Annotated[str, AnyCase] = Field(
         "native", description=f"What runs the SNN partitions: {', '.join(SIMULATORS)}, or onnx for one ONNX file."
     )
-    device: Annotated[Literal["auto", "cpu", "cuda", "tensorrt"], AnyCase] = Field(
-        "auto", description="Where ONNX Runtime runs."
-    )
+    device: DeviceName = Field("auto", description="Where ONNX Runtime runs.")

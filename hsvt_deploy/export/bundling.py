@@ -11,9 +11,10 @@ import onnx
 
 from hsvt_deploy.analysis.chip_fit import place, read_chip
 from hsvt_deploy.bundle.folder import Bundle, open_bundle, write_manifest
-from hsvt_deploy.bundle.manifest import AnnPartition, Circuit, Manifest, SnnPartition
+from hsvt_deploy.bundle.manifest import AnnPartition, Circuit, Manifest, SnnPartition, Stem
 from hsvt_deploy.errors import AgreementError, InputError
 from hsvt_deploy.export.calibration import measure_ranges
+from hsvt_deploy.export.half_precision import in_half_precision
 from hsvt_deploy.export.netx_writer import netx_obstacles, write_netx
 from hsvt_deploy.export.nir_writer import circuit_to_nir, describe_circuit
 from hsvt_deploy.export.onnx_writer import model_to_onnx
@@ -65,6 +66,8 @@ def export_into(folder: Path, checkpoint_path: Path, options: ExportOptions) -> 
         checkpoint=_CHECKPOINT_FILE,
         whole_model=_WHOLE_MODEL_FILE if options.writes_onnx else None,
         lacks=("onnx",) * (not options.writes_onnx) + ("nir",) * (not options.writes_nir),  # type: ignore[arg-type]
+        precision=options.precision,
+        stem=_describe_stem(checkpoint.model.stage1.downsample, survey),
         partitions=(*(partition for pair in zip(ann, snn, strict=False) for partition in pair), ann[-1]),
         circuits=tuple(circuits),
         calibration_frames=calibration_frames,
@@ -75,6 +78,11 @@ def export_into(folder: Path, checkpoint_path: Path, options: ExportOptions) -> 
     if faults := find_faults(bundle):
         raise AgreementError(f"{checkpoint_path}: the export disagrees with the checkpoint: {faults[0]}")
     return bundle
+
+
+def _describe_stem(stem: Any, survey: Survey) -> Stem:
+    kernel, stride = stem.kernel_size[0], stem.stride[0]
+    return Stem(channels=stem.out_channels, kernel=kernel, stride=stride, input_shape=survey.padded_shape)
 
 
 def _snn_partitions(
@@ -127,12 +135,16 @@ def _ann_partitions(
     if not options.writes_onnx:
         return partitions
 
+    def save(model: onnx.ModelProto, file: str) -> None:
+        borders = [(f"{call.name}.input", f"{call.name}.output") for call in survey.calls]
+        onnx.save(in_half_precision(model, borders) if options.precision == "fp16" else model, folder / file)
+
     whole = model_to_onnx(checkpoint.model, survey, checkpoint.spec.input_size)
-    onnx.save(whole, folder / _WHOLE_MODEL_FILE)
+    save(whole, _WHOLE_MODEL_FILE)
     (folder / "ann").mkdir()
     for number, piece in enumerate(cut_around(whole, [(circuit.input, circuit.output) for circuit in placed])):
         file = f"ann/{partitions[number].name}.onnx"
-        onnx.save(piece, folder / file)
+        save(piece, file)
         inputs, outputs = (tuple(port.name for port in ports) for ports in (piece.graph.input, piece.graph.output))
         partitions[number] = partitions[number].model_copy(update={"file": file, "inputs": inputs, "outputs": outputs})
     return partitions

@@ -68,6 +68,7 @@ def describe_circuit(call: CircuitCall) -> Circuit:
         output_shape=(height, width, channels),
         layers=tuple(layers),
         recurrent=any(isinstance(layer, Neurons) and layer.feedback is not None for _, layer in children),
+        last_node=children[-1][0],
         readout_fan_in=fan_in,
         dense_macs=call.macs,
         graded_macs=call.macs - sum(layer.dense_macs for layer in layers),

@@ -1,9 +1,11 @@
 """The options of `hsvt export`."""
 
 from pathlib import Path
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from hsvt_deploy.options import AnyCase
 from hsvt_deploy.spec import CheckedSize, Record
 
 
@@ -12,6 +14,9 @@ class ExportOptions(Record):
     onnx: bool | None = Field(None, description="Write the ANN partitions and the whole model as ONNX.")
     nir: bool | None = Field(None, description="Write the SNN partitions as NIR. With neither flag, both apply.")
     sensor: CheckedSize | None = Field(None, description="Export for this sensor.  [default: the checkpoint's]")
+    precision: Annotated[Literal["fp32", "fp16"], AnyCase] = Field(
+        "fp32", description="Arithmetic of the dense layers in ONNX."
+    )
     calibrate: Path | None = Field(None, description="Choose the integer scales on this split or recording.")
     netx: bool = Field(False, description="Also write the quantised partitions as lava-dl's HDF5.")
     chips: int | None = Field(

@@ -31,6 +31,11 @@ class _Attention(nn.Module):
         self.mix = DotProductAttention()
         self.proj = SpikeDriven(config, width, width) if spiking else nn.Linear(width, width)
 
+    @property
+    def spatial_axes(self) -> tuple[int, ...]:
+        """Where a group's row and column, then a token's, lie among a map's four axes."""
+        return tuple(axis - 1 for axis in (*self.group_axes, *self.token_axes))
+
     def forward(self, x: Tensor, window: Window, memory: Memory) -> Tensor:
         (frames, height, width, channels), (rows, columns) = x.shape, window
         sides = dict(

@@ -31,6 +31,8 @@ class Survey:
     calls: list[CircuitCall] = field(default_factory=list)
     macs_after: Counter[str] = field(default_factory=Counter)
     """The work after the last circuit."""
+    padded_shape: tuple[int, int, int] = (0, 0, 0)
+    """Of the first stage's input: height, width and channels."""
     zero_state: State = field(default_factory=dict)
 
     def macs(self) -> dict[str, int]:
@@ -47,7 +49,10 @@ def survey_model(model: HsVT, size: Size) -> Survey:
 
     def observe(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         pending = survey.macs_after
-        if isinstance(module, Circuit):
+        if module is model.stage1:
+            _, channels, height, width = inputs[0].shape
+            survey.padded_shape = height, width, channels
+        elif isinstance(module, Circuit):
             macs = pending.pop("snn")
             survey.calls.append(CircuitCall(paths[module], module, inputs[0].shape, output.shape, pending, macs))
             survey.macs_after = Counter()

@@ -9,7 +9,7 @@ from hsvt_deploy.options import AnyCase
 
 DeviceName = Annotated[Literal["auto", "cpu", "cuda", "tensorrt"], AnyCase]
 
-_CPU = ("CPUExecutionProvider", {})
+_CPU: tuple[str, dict[str, Any]] = ("CPUExecutionProvider", {})
 # TF32 keeps ten bits of each factor, which would flip spikes far from any threshold.
 _CUDA = ("CUDAExecutionProvider", {"use_tf32": "0"})
 PROVIDERS: dict[str, list[tuple[str, dict[str, Any]]]] = {

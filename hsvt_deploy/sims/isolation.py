@@ -6,11 +6,13 @@ again after a spike flips, and every few frames, before rounding in the potentia
 
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import onnx
 
-from hsvt_deploy.analysis.agreement import Moment, ValueAgreement, circuit_agreement, spike_mismatch
+from hsvt_deploy.analysis.agreement import circuit_agreement, compare_values
+from hsvt_deploy.analysis.findings import Finding, Moment, earliest
 from hsvt_deploy.analysis.tolerance import Tolerance
 from hsvt_deploy.bundle.folder import Bundle
 from hsvt_deploy.bundle.manifest import PREDICTIONS, Circuit
@@ -40,19 +42,22 @@ class Isolation(ABC):
         for agreement in self.circuits.values():
             agreement.diverged[...] = False
 
-    def spike_mismatch(self) -> float | None:
-        return spike_mismatch(list(self.circuits.values()))
+    def merge(self, other: Self) -> None:
+        """Take in what another of its kind saw on other recordings."""
+        for name, agreement in self.circuits.items():
+            agreement.merge(other.circuits[name])
 
-    def faults(self) -> list[str]:
-        faults = [fault for agreement in self.circuits.values() for fault in agreement.faults()]
-        mismatch = self.spike_mismatch() or 0
-        if self.tolerance.spike_mismatch is not None and mismatch > self.tolerance.spike_mismatch:
-            worst = max(self.circuits, key=lambda name: self.circuits[name].flipped)
-            faults.append(
-                f"{mismatch:.2g} of the spikes differ in isolation, most in {worst} "
-                f"(allowed: {self.tolerance.spike_mismatch:g})"
-            )
-        return faults
+    def findings(self) -> list[Finding]:
+        """For each partition that is at fault, the first sign of it."""
+        return [fault for agreement in self.circuits.values() if (fault := agreement.fault())]
+
+    def mismatch_faults(self) -> list[str]:
+        agreements, allowed = self.circuits.values(), self.tolerance.spike_mismatch
+        mismatch = sum(each.flipped for each in agreements) / max(sum(each.compared for each in agreements), 1)
+        if allowed is None or mismatch <= allowed:
+            return []
+        worst = max(self.circuits, key=lambda name: self.circuits[name].flipped)
+        return [f"{mismatch:.2g} of the spikes differ in isolation, most in {worst} (allowed: {allowed:g})"]
 
     def _compare(
         self, name: str, spikes: dict[str, np.ndarray], output: np.ndarray, trace: Trace, moment: Moment
@@ -116,7 +121,7 @@ class OnnxIsolation(Isolation):
                         raise InputError(f"{session.path}: does not fit the bundle; it has no input {name}")
         super().__init__([bundle.manifest.circuit(name) for name in self._owners], tolerance)
         self._dense_ends = [circuit.input for circuit in bundle.manifest.circuits] + [PREDICTIONS]
-        self._values: dict[tuple[str, str], ValueAgreement] = {}
+        self._dense_faults: dict[str, Finding | None] = {}
 
     def step(self, trace: Trace, moment: Moment) -> None:
         tensors = dict(trace.tensors)
@@ -137,17 +142,24 @@ class OnnxIsolation(Isolation):
         # Positions in pixels would drown any error in the probabilities.
         parts = {"boxes": slice(4), "objectness": slice(4, 5), "classes": slice(5, None)}
         for part, columns in (parts if name == PREDICTIONS else {name: slice(None)}).items():
-            agreement = self._values.setdefault((path.name, part), ValueAgreement())
-            agreement.compare(found[..., columns], expected[..., columns], moment)
+            if not self._dense_faults.get(path.stem):
+                pair = found[0, ..., columns], expected[0, ..., columns]
+                self._dense_faults[path.stem] = compare_values(
+                    path.stem, part, *pair, moment, self.tolerance.dense_error
+                )
 
     def reset(self) -> None:
         super().reset()
         for session in self._sessions:
             session.reset()
 
-    def faults(self) -> list[str]:
-        dense = (value.faults(f"{file}, tensor {name}", self.tolerance) for (file, name), value in self._values.items())
-        return [fault for faults in dense for fault in faults] + super().faults()
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        for file, fault in other._dense_faults.items():
+            self._dense_faults[file] = earliest([self._dense_faults.get(file), fault])
+
+    def findings(self) -> list[Finding]:
+        return [*filter(None, self._dense_faults.values()), *super().findings()]
 
     def _restore(self, circuit: Circuit, trace: Trace) -> bool:
         for name in map(circuit.state_name, circuit.layers):

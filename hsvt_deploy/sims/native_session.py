@@ -21,7 +21,9 @@ class NativeSession(Session):
         """`buffers` are arrays in which earlier partitions leave their outputs, to be read there without a copy."""
         super().__init__(path, graph.inputs, graph.outputs)
         self._shared = {
-            name: buffers[name] for name, shape in self.inputs.items() if np.shape(buffers.get(name)) == shape
+            name: buffers[name]
+            for name, shape in self.inputs.items()
+            if name in buffers and buffers[name].shape == shape
         }
         self._own = {
             name: aligned_zeros(shape, np.uint8 if name == HISTOGRAM else np.float32)

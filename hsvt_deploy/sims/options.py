@@ -20,6 +20,14 @@ class CosimOptions(Record):
     protocol: ProtocolName = Field("coco", description="Which labels and detections count.")
     device: DeviceName = Field("auto", description="Where ONNX Runtime and torch compute; auto takes a working GPU.")
     max_frames: int | None = Field(None, ge=1, description="Stop after this many frames in all.")
+    jobs: int | None = Field(None, ge=1, description="Recordings to run at once on a CPU.  [default: by the cores]")
+    by_partition: bool | None = Field(
+        None, description="Score each partition alone on its simulator.  [default: briefly, for runs that fail]"
+    )
+    cost_model: Annotated[tuple[str, ...], CommaList] = Field(
+        (), description="TOML cost models beside paper and loihi."
+    )
+    chip: Annotated[tuple[str, ...], CommaList] = Field((), description="TOML chip profiles beside the two Loihis.")
     map_tolerance: float | None = Field(None, ge=0, description="Allowed difference in mAP.  [default: by simulator]")
     spike_tolerance: float | None = Field(
         None, ge=0, description="Allowed isolated spike mismatch.  [default: by simulator]"

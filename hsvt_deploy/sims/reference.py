@@ -1,6 +1,6 @@
 """The reference run: the checkpoint in plain eager snnTorch. No other run touches the model's code."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -75,6 +75,19 @@ class ReferenceRun(Run):
 
     def reset(self) -> None:
         self._state = {}
+
+    def circuit(self, name: str) -> nn.Module:
+        return self._model.get_submodule(name)
+
+    @contextmanager
+    def replacing(self, name: str, step: Callable[[np.ndarray], np.ndarray]) -> Iterator[None]:
+        """Within it, `step` computes the circuit `name`, on arrays of (height, width, channels)."""
+
+        def replace(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            return torch.tensor(step(inputs[0][0].contiguous().cpu().numpy())[None], device=output.device)
+
+        with self.circuit(name).register_forward_hook(replace):
+            yield
 
     def _named_state(self) -> Tensors:
         return {STATE_PREFIX + key: tensor.cpu().numpy() for key, tensor in self._state.items()}

@@ -21,6 +21,7 @@ class SimulatorKind:
     """Whether it uses `Network.scales`."""
     in_torch: bool = False
     """Whether it takes the name of a torch device as a second argument."""
+    own_processes: bool = False
     runs_ann: bool = False
     """Whether, on a CPU, the native engine also takes the ANN partitions."""
 
@@ -33,11 +34,12 @@ SIMULATORS = {
     "native": SimulatorKind("hsvt_deploy.sims.native:NativeSimulator", runs_ann=True),
     "norse": SimulatorKind("hsvt_deploy.sims.norse:NorseSimulator", in_torch=True),
     "lava-dl": SimulatorKind("hsvt_deploy.sims.lava.slayer:SlayerSimulator", in_torch=True),
-    "lava": SimulatorKind("hsvt_deploy.sims.lava.client:LavaSimulator"),
+    "lava": SimulatorKind("hsvt_deploy.sims.lava.client:LavaSimulator", own_processes=True),
     "lava-fixed": SimulatorKind(
         "hsvt_deploy.sims.lava.client:FixedLavaSimulator",
         Tolerance(map=0.01, map_may_rise=True, spike_mismatch=None, count_mismatch=0.03, output_error=0.6),
         in_integers=True,
+        own_processes=True,
     ),
 }
 

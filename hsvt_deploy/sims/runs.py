@@ -46,6 +46,10 @@ class Run(ABC):
     def reset(self) -> None:
         """Start a new recording."""
 
+    @property
+    def on_gpu(self) -> bool:
+        return "cuda" in self.device or "tensorrt" in self.device
+
     def saturations(self) -> int | None:
         """How many values were clipped to fit an integer's width so far. None in floating point."""
         return None

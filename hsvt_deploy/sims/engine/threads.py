@@ -6,7 +6,6 @@ A thread gets the same stretch of the image in every kernel, so its data stays i
 from collections.abc import Callable
 
 import numba
-import numpy as np
 
 from hsvt_deploy.sims.cores import thread_count
 
@@ -25,7 +24,14 @@ def across_threads(function: Callable[..., None]) -> Callable[..., None]:
 
 @numba.njit(forceinline=True)
 def stretch(count: int, thread: int, threads: int) -> tuple[int, int]:
-    return count * np.int64(thread) // threads, count * (np.int64(thread) + 1) // threads
+    own = numba.int64(thread)
+    return count * own // threads, count * (own + 1) // threads
+
+
+def takes_several_callers() -> bool:
+    """Without OpenMP or TBB Numba has a pool of its own, which ends the process if two threads use it at once."""
+    engine_threads()
+    return numba.threading_layer() != "workqueue"
 
 
 def engine_threads() -> int:

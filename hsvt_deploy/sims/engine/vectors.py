@@ -126,7 +126,7 @@ def load_at(typing: Any, address: Any) -> Any:
 
 @numba.njit(forceinline=True)
 def address_of(array: Any) -> int:
-    return np.int64(array.ctypes.data)
+    return numba.int64(array.ctypes.data)
 
 
 def _lane_by_lane(emit: Callable[[Any, Any, Any], Any]) -> Any:

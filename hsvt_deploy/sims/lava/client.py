@@ -55,7 +55,7 @@ class _Server:
 
     @classmethod
     def shared(cls) -> "_Server":
-        server = cls._current and cls._current()
+        server = cls._current() if cls._current else None
         if server is None or not server.is_running():
             server = cls()
             cls._current = weakref.ref(server)

@@ -52,7 +52,8 @@ class _SynapsesModel(PyLoihiProcessModel):
             case IntegerConvolution(convolution, shift, limit):
                 # Floats add whole numbers exactly while the sums fit their mantissa.
                 exact = np.float32 if np.abs(x).max() * self._largest_row_sum < 2**24 else np.float64
-                total = convolve(x.astype(exact), convolution).astype(np.int64 if exact is np.float64 else np.int32)
+                whole: Any = np.int64 if exact is np.float64 else np.int32
+                total = convolve(x.astype(exact), convolution).astype(whole)
                 total = total >> shift if shift >= 0 else total << -shift
                 if convolution.bias.any():
                     total += convolution.bias.astype(total.dtype)

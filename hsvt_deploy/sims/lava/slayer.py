@@ -24,7 +24,7 @@ _JUST_ABOVE_ONE = float(np.spacing(np.float32(1)))
 class _SlayerNeurons(Layer[Tensor]):
     """slayer's tensors end in a time axis, and here have all neurons on one axis.
 
-    The neurons stay on the CPU: slayer's CUDA kernel is compiled at first use, and its 32-bit state cannot hold our scale.
+    The neurons stay on the CPU: slayer's CUDA kernel has a 32-bit state, which cannot hold our scale.
     """
 
     def __init__(self, neurons: UnitNeurons, node: Node, device: str) -> None:

@@ -1,0 +1,42 @@
+"""Where and when a run differed from the reference."""
+
+from collections.abc import Iterable
+
+from hsvt_deploy.spec import Record
+
+
+class Moment(Record):
+    recording: str
+    frame: int
+    t_us: int
+    number: int = 0
+    """Of the frame among those of all recordings."""
+
+    def __str__(self) -> str:
+        return f"frame {self.frame} of {self.recording}"
+
+
+class Finding(Record):
+    partition: str
+    layer: str
+    """A node of the NIR file or, in an ONNX file, a tensor."""
+    moment: Moment | None
+    """None for what shows only over the whole run."""
+    neuron: tuple[int, ...]
+    """Channel, row and column of the one that is furthest off."""
+    distance: float | None = None
+    """For a spike: of the reference's potential from the threshold, as a share of the threshold."""
+    explained_by_rounding: bool = False
+    what: str
+    changed_parameters: tuple[str, ...] = ()
+    """Those in the partition's NIR file that are not the checkpoint's, such as `synapses1.weight`."""
+
+    def __str__(self) -> str:
+        when = f"at {self.moment}, " if self.moment else ""
+        changed = ", ".join(self.changed_parameters)
+        cause = f"; the NIR file differs from the checkpoint in {changed}" if changed else ""
+        return f"{self.partition}, layer {self.layer}: {when}{self.what}{cause}"
+
+
+def earliest(findings: Iterable[Finding | None]) -> Finding | None:
+    return min(filter(None, findings), key=lambda each: each.moment.number if each.moment else 0, default=None)
