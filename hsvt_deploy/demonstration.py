@@ -13,8 +13,8 @@ from hsvt_deploy.sims.cosimulation import cosimulate_into
 from hsvt_deploy.sims.lava.compat import is_installed
 from hsvt_deploy.sims.options import CosimOptions
 
-_UNSEEN_SEED = 1_000_000  # the shipped model saw seeds below 1,000
-_FRAMES = 60
+_UNSEEN_SEED = 1_000_002  # the shipped model saw seeds below 1,000; this scene has both classes
+_FRAMES = 40
 
 
 def demo(out: str | Path = "demo") -> Report:

@@ -73,3 +73,9 @@ def refused(hsvt):
             assert str(text) in errors[0]
 
     return check
+
+
+@pytest.fixture(scope="session")
+def report_folder(built_once, bundle, scenes):
+    """`bundle` co-simulated on the val split of `scenes`."""
+    return built_once("report", lambda out: hsvt_deploy.cosim(bundle, scenes / "val", sim="norse,native", out=out))

@@ -13,7 +13,7 @@ def circuit(name="c", positions=10, channels=20, fan_in=5, macs=1000):
     shape = (1, positions, channels)
     layer = Layer(name="n", shape=shape, threshold=1, potential_scale=1, fan_in=fan_in, decay=0.5, targets=())
     sizes = {"input_shape": (1, positions, fan_in), "output_shape": shape, "dense_macs": macs, "graded_macs": 0}
-    return Circuit(name=name, layers=(layer,), recurrent=False, readout_fan_in=0, **sizes)
+    return Circuit(name=name, layers=(layer,), recurrent=False, last_node="n", readout_fan_in=0, **sizes)
 
 
 def test_neurons_limit_a_core():

@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 
 import nir
 import numpy as np
@@ -9,12 +10,8 @@ import pytest
 import hsvt_deploy
 from hsvt_deploy.events.scenes import write_scene
 from hsvt_deploy.sims import native
+from hsvt_deploy.sims.isolation import SimulatorIsolation
 from hsvt_deploy.spec import Size
-
-
-@pytest.fixture(scope="module")
-def report_folder(built_once, bundle, scenes):
-    return built_once("report", lambda out: hsvt_deploy.cosim(bundle, scenes / "val", sim="norse,native", out=out))
 
 
 @pytest.fixture
@@ -39,6 +36,8 @@ def test_the_report_holds_what_the_contract_names(report_folder):
         assert [partition["kind"] for partition in run["partitions"]] == ["ann", "snn"] * 9 + ["ann"]
         joules = sum(4.6e-12 * partition["macs"] + 0.9e-12 * partition["sops"] for partition in run["partitions"])
         assert run["energy_mj"] == pytest.approx(1e3 * joules)
+        assert run["energy"]["paper"]["all_dense_mj"] == pytest.approx(runs["onnx"]["energy_mj"])
+        assert np.mean(run["timeline"]["free_running"]) == pytest.approx(run["free_running_mismatch"])
         assert all(partition["sops"] == 0 for partition in run["partitions"]) == (name == "onnx")
 
 
@@ -64,6 +63,26 @@ def test_state_is_reset_between_recordings(report_folder, bundle, scenes, tmp_pa
         assert len(alone) and np.array_equal(alone, second)
 
 
+def test_recordings_in_parallel_give_the_same_report(report_folder, bundle, scenes, tmp_path):
+    parallel = hsvt_deploy.cosim(bundle, scenes / "val", sim="norse,native", jobs=2, out=tmp_path)
+    for name, run in hsvt_deploy.read_report(report_folder).runs.items():
+        assert parallel.runs[name].model_copy(update={"ms_per_frame": run.ms_per_frame}) == run
+    for path in report_folder.glob("detections/*/*"):
+        assert path.read_bytes() == (tmp_path / path.relative_to(report_folder)).read_bytes()
+
+
+def test_an_error_in_one_job_ends_the_others(bundle, scenes, tmp_path, monkeypatch):
+    def fail_in_scene4(self, trace, moment):
+        if moment.recording == "scene4":
+            raise hsvt_deploy.SimulatorError("gone")
+
+    monkeypatch.setattr(SimulatorIsolation, "step", fail_in_scene4)
+    with pytest.raises(hsvt_deploy.SimulatorError, match="gone"):
+        hsvt_deploy.cosim(bundle, scenes / "val", jobs=2, out=tmp_path / "r")
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith(("cosim", "prefetch"))]
+    assert not list(tmp_path.iterdir())
+
+
 def test_without_labels_map_is_absent_and_agreement_is_still_measured(hsvt, bundle, unlabelled, tmp_path):
     result = hsvt("cosim", bundle, unlabelled, "--max-frames", 3, "--json", "--out", tmp_path / "r")
     report = json.loads(result.stdout)
@@ -86,7 +105,7 @@ def scale(node, field, factor):
     ("partition", "change", "layer"),
     [
         ("stage2.grid.mlp", scale("neurons2", "v_threshold", 1.02), "neurons2"),
-        ("stage4.block.mlp", scale("synapses2", "bias", 0), "output"),
+        ("stage4.block.mlp", scale("synapses2", "bias", 0), "synapses2"),
         ("stage1.block.mlp", scale("neurons1", "tau", 0.5), "neurons1"),  # nothing is left of the last step
         ("stage4.temporal", scale("neurons2_feedback", "weight", 0), "neurons2"),
         ("stage3.grid.mlp", scale("neurons1", "r", 2), "neurons1"),  # which Norse's own importer would ignore

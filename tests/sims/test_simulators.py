@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from hsvt_deploy import InputError
 from hsvt_deploy.sims.engine import spike_kernels
+from hsvt_deploy.sims.engine.matrix_product import in_panels
 from hsvt_deploy.sims.lava.compat import is_installed
 from hsvt_deploy.sims.standalone import simulate
 
@@ -126,7 +127,8 @@ def test_the_native_kernel_is_a_matrix_product_at_any_width(inputs, outputs, bin
     x = x.astype(np.uint8) if binary else (x * rng.normal(size=x.shape)).astype(np.float32)
     matrix, bias = rng.normal(size=(inputs, outputs)).astype(np.float32), rng.normal(size=outputs).astype(np.float32)
     out = np.empty((2, 3, outputs), np.float32)
-    spike_kernels.convolve(2, x, matrix[None, None], bias, np.array([[1, 1], [0, 0], [1, 1]]), out)
+    geometry = np.array([[1, 1], [1, 1], [0, 0], [1, 1]])
+    spike_kernels.convolve(2, x, in_panels(matrix, spike_kernels.PANEL), bias, geometry, out, None)
     np.testing.assert_allclose(out, x @ matrix + bias, atol=1e-4)
 
 
