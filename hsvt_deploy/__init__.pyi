@@ -21,5 +21,6 @@ from .inspection import inspect_architecture as inspect_architecture
 from .model.checkpoint import load_checkpoint as load_checkpoint
 from .model.checkpoint import save_checkpoint as save_checkpoint
 from .sims.cosimulation import cosim as cosim
+from .sims.registry import register_simulator as register_simulator
 from .sims.standalone import simulate as simulate
 from .training.loop import train as train

@@ -36,7 +36,9 @@ class _Shape:
 
     @classmethod
     def random(cls, sensor: Size, rng: np.random.Generator) -> "_Shape":
-        size = min(sensor) * rng.uniform(0.1, 0.25) * rng.uniform(0.75, 1.35, 2)
+        # On a small sensor shapes take a larger share, so that a model of the usual scenes still knows them.
+        reach = max(min(sensor), min(2.4 * min(sensor), min(SCENE_SENSOR)))
+        size = reach * rng.uniform(0.1, 0.25) * rng.uniform(0.75, 1.35, 2)
         heading = rng.uniform(0, 2 * np.pi)
         return cls(
             class_id=int(rng.integers(len(SCENE_CLASSES))),

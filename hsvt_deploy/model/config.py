@@ -32,7 +32,7 @@ def _on_loihi_grid(beta: float) -> float:
 TemporalCell = Annotated[Literal["lstm", "stfe", "plainnet", "feedbacknet", "statefulsynapse"], AnyCase]
 
 
-SpikingPart = Annotated[Literal["attention", "downsampling", "neck", "head"], AnyCase]
+SpikingPart = Annotated[Literal["attention", "downsampling", "neck", "class-tower", "box-tower"], AnyCase]
 
 
 class ModelConfig(Record):
@@ -49,7 +49,7 @@ class ModelConfig(Record):
         "spiking", description="The MLP after each attention. Plain, with four LSTMs, is RVT."
     )
     spiking_parts: Annotated[tuple[SpikingPart, ...], CommaList] = Field(
-        (), description="Beyond the paper, drive these with spikes too: attention, downsampling, neck, head."
+        (), description="Beyond the paper, drive with spikes: attention, downsampling, neck, class-tower, box-tower."
     )
     width: float = Field(1.0, ge=0.25, le=2, multiple_of=0.125, description="Factor on every layer's channels.")
     beta: Annotated[float, AfterValidator(_on_loihi_grid)] = Field(

@@ -30,8 +30,8 @@ class Predictions(NamedTuple):
         return torch.cat([self.boxes, self.logits.sigmoid()], dim=-1)
 
 
-def _tower(width: int, config: ModelConfig) -> nn.Module:
-    if "head" in config.spiking_parts:
+def _tower(name: str, width: int, config: ModelConfig) -> nn.Module:
+    if name in config.spiking_parts:
         return SpikingUnit(width, config, depth=2)
     return Units(ConvUnit(width, width, 3), ConvUnit(width, width, 3))
 
@@ -41,8 +41,8 @@ class _Level(nn.Module):
         super().__init__()
         width = config.dimensions.head_width
         self.stem = ConvUnit(inputs, width)
-        self.class_tower = _tower(width, config)
-        self.box_tower = _tower(width, config)
+        self.class_tower = _tower("class-tower", width, config)
+        self.box_tower = _tower("box-tower", width, config)
         self.box = nn.Conv2d(width, 4, 1)
         self.objectness = nn.Conv2d(width, 1, 1)
         self.classes = nn.Conv2d(width, classes, 1)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SimulatorKind:
-    location: str
-    """`module:class`. Imported when it is asked for, so that `native` never loads torch."""
+    source: "str | type[Simulator]"
+    """The class, or `module:class` for one that is imported when it is asked for: `native` never loads torch."""
     tolerance: Tolerance = field(default_factory=Tolerance)
     in_integers: bool = False
     """Whether it uses `Network.scales`."""
@@ -26,7 +26,9 @@ class SimulatorKind:
     """Whether, on a CPU, the native engine also takes the ANN partitions."""
 
     def load(self) -> "Callable[..., Simulator]":
-        module, name = self.location.split(":")
+        if not isinstance(self.source, str):
+            return self.source
+        module, name = self.source.split(":")
         return getattr(import_module(module), name)
 
 
@@ -42,6 +44,13 @@ SIMULATORS = {
         own_processes=True,
     ),
 }
+
+
+def register_simulator(name: str, simulator: "type[Simulator]", tolerance: Tolerance | None = None) -> None:
+    """Make a class of your own available as `sim=name` in this process. The default tolerance is float32's."""
+    if name.lower() in ("reference", "onnx") or isinstance(getattr(SIMULATORS.get(name.lower()), "source", 0), str):
+        raise InputError(f"{name} is the name of a run that ships here; choose another")
+    SIMULATORS[name.lower()] = SimulatorKind(simulator, tolerance or Tolerance())
 
 
 def simulator_kind(name: str) -> SimulatorKind:

@@ -16,7 +16,7 @@ from hsvt_deploy.spec import DetectorSpec
 TABLE_6 = ["LLLL", "SLLL", "LSLL", "LLSL", "LLSS", "LSSS", "SSSS"]  # LLLS is the default, which other tests use
 
 
-LOW_ENERGY = {"spiking_parts": "attention,downsampling,neck,head", "width": 0.75}
+LOW_ENERGY = {"spiking_parts": "attention,downsampling,neck,class-tower,box-tower", "width": 0.75}
 
 
 def placement(letters):
