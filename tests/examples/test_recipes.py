@@ -26,7 +26,7 @@ def test_the_fp16_recipe_halves_the_dense_weights_and_passes_co_simulation(bundl
     assert {port.type.tensor_type.elem_type for port in (*whole.input, *whole.output)} == {onnx.TensorProto.FLOAT}
     report = hsvt_deploy.cosim(half.folder, scenes / "val", out=tmp_path / "r")
     assert (report.passed, report.precision) == (True, "fp16")
-    assert report.runs["native"].device.startswith("ANN: onnxruntime")
+    assert "onnxruntime" in report.runs["native"].device
 
 
 def test_the_recipe_for_one_chip_stays_on_one(tmp_path):

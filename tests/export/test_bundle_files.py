@@ -38,7 +38,7 @@ def test_the_whole_model_runs_in_stock_onnx_runtime(bundle, traces):
     session = onnxruntime.InferenceSession(bundle / "model.onnx")
     feed = {port.name: np.zeros(port.shape, np.float32) for port in session.get_inputs()}
     for trace in traces[:3]:
-        predictions, *state = session.run(None, feed | {"histogram": trace.tensors["histogram"]})
+        predictions, *state = session.run(None, feed | {"histogram": np.float32(trace.tensors["histogram"])})
         feed = {port.name.removeprefix("next_"): x for port, x in zip(session.get_outputs()[1:], state, strict=True)}
         assert np.median(np.abs(predictions - trace.tensors["predictions"])) < 1e-3
 

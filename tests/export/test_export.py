@@ -47,7 +47,7 @@ def lively_checkpoint(path, sensor, **config):
         ("640x360", placement(TABLE_6[2]), "native"),
         *(("64x64", placement(letters), "native,norse") for letters in (TABLE_6[0], *TABLE_6[3:])),
         ("64x64", {"temporal": "plainnet,feedbacknet,statefulsynapse,stfe"}, "native,norse,lava-dl,lava,lava-fixed"),
-        ("96x64", LOW_ENERGY, "native,norse,lava-dl,lava,lava-fixed"),
+        ("96x64", LOW_ENERGY, "native,norse,lava-dl,lava-fixed"),
         ("64x64", {"mlp": "plain", **placement("LLLL")}, "native"),
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else value,

@@ -34,6 +34,7 @@ def diagnose(bundle, scenes):
             isolation.step(trace, Moment(recording="scene", frame=frame, t_us=0))
         return isolation.findings(), changed_parameters(reference.circuit(partition), own[partition])
 
+    findings.traces = traces
     return findings
 
 
@@ -59,8 +60,10 @@ def test_one_neurons_threshold_is_found_at_that_neuron(diagnose, bundle):
     graph = nir.read(bundle / "snn/stage2.block.mlp.nir")
     graph.nodes["neurons2"].v_threshold[7, 3, 5] = -100
     (finding,), _ = diagnose("stage2.block.mlp", graph)
-    assert (finding.layer, finding.neuron, finding.moment.frame) == ("neurons2", (7, 3, 5), 0)
-    assert finding.distance > 1e-4
+    potentials = [trace.state["state.stage2.block.mlp.neurons2"][0, 3, 5, 7] for trace in diagnose.traces]
+    first_silence = [potential > 1 for potential in potentials].index(False)
+    assert (finding.layer, finding.neuron, finding.moment.frame) == ("neurons2", (7, 3, 5), first_silence)
+    assert finding.distance == pytest.approx(1 - potentials[first_silence])
 
 
 def test_the_report_names_the_fault_and_the_partition_that_costs_map(hsvt, bundle, scenes, tmp_path):
