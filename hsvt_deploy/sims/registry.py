@@ -36,7 +36,10 @@ SIMULATORS = {
     "native": SimulatorKind("hsvt_deploy.sims.native:NativeSimulator", runs_ann=True),
     "norse": SimulatorKind("hsvt_deploy.sims.norse:NorseSimulator", in_torch=True),
     "lava-dl": SimulatorKind("hsvt_deploy.sims.lava.slayer:SlayerSimulator", in_torch=True),
-    "lava": SimulatorKind("hsvt_deploy.sims.lava.client:LavaSimulator", own_processes=True),
+    # Lava's state cannot be set in time, so one flip's followers stay in the count. Each first flip is still judged.
+    "lava": SimulatorKind(
+        "hsvt_deploy.sims.lava.client:LavaSimulator", Tolerance(spike_mismatch=5e-3), own_processes=True
+    ),
     "lava-fixed": SimulatorKind(
         "hsvt_deploy.sims.lava.client:FixedLavaSimulator",
         Tolerance(map=0.01, map_may_rise=True, spike_mismatch=None, count_mismatch=0.03, output_error=0.6),

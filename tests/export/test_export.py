@@ -65,6 +65,7 @@ def test_other_shapes_export_and_agree(tmp_path, sensor, config, sims):
     assert {name: run.faults for name, run in report.runs.items()} == {
         name: [] for name in ["reference", "onnx", *sims]
     }
+    assert ("onnxruntime" in report.runs["native"].device) == (config.get("mlp") == "plain")  # it has no GELU
     for partition in report.runs["reference"].partitions:
         assert all(0.01 < rate < 0.6 for rate in partition.layer_firing_rates.values()), partition
 

@@ -11,7 +11,7 @@ from hsvt_deploy.sims.engine.convolutions import Channels, Layer, convolve, conv
 from hsvt_deploy.sims.engine.graph import Graph, Operator, require
 from hsvt_deploy.sims.engine.memory import Arena, addresses, aligned_copy, aligned_zeros
 from hsvt_deploy.sims.engine.schedule import Schedule, memory_order
-from hsvt_deploy.sims.engine.small_operators import compute_in_numpy
+from hsvt_deploy.sims.engine.small_operators import compute_in_numpy, doubles_by_nearest
 
 _SILU = ("Mul", "x", ("Sigmoid", "x"))
 _LINEAR = ("Add", ("MatMul", "x", "weight"), "bias")
@@ -63,7 +63,7 @@ class Program:
             along_channels = (maker.attributes["axis"] - axis) % parts[0].addresses.ndim == 0
             if along_channels and len({part.depth for part in parts}) == 1:
                 return Channels(np.concatenate([part.addresses for part in parts]), parts[0].depth)
-        if maker and axis == 1 and self._doubles_by_nearest(maker):
+        if maker and axis == 1 and doubles_by_nearest(maker, self._graph):
             small = self._channels(maker.inputs[0], axis)
             return Channels(small.addresses.repeat(2, axis=-2).repeat(2, axis=-1), small.depth)
         array = np.moveaxis(self._value(name), axis, -1)
@@ -71,11 +71,6 @@ class Program:
             array = self._schedule.contiguous(array)
         self._schedule.held.append(array)
         return Channels(addresses(array)[None], array.shape[-1])
-
-    def _doubles_by_nearest(self, maker: Operator) -> bool:
-        modes = [maker.attributes.get(key) for key in ("mode", "coordinate_transformation_mode", "nearest_mode")]
-        nearest = maker.kind == "Resize" and modes == [b"nearest", b"asymmetric", b"floor"] and len(maker.inputs) == 3
-        return nearest and self._graph.constant(maker.inputs[2]).tolist() == [1, 1, 2, 2]
 
     def _attention(self, name: str) -> np.ndarray | None:
         """The rearrangements before and after it are applied to indices, once, and never to the values."""

@@ -28,6 +28,11 @@ def compute_in_numpy(schedule: Schedule, graph: Graph, name: str, inputs: list[A
         out = schedule.buffer(name, x.shape)
         schedule.numpy(np.multiply, x, gain, out=out)
         schedule.numpy(np.add, out, bias - gain * mean, out=out)
+    elif doubles_by_nearest(maker, graph):
+        frames, channels, height, width = x.shape
+        blocks = schedule.buffer(name, (frames, height, 2, width, 2, channels))
+        schedule.numpy(np.copyto, blocks, x.transpose(0, 2, 3, 1)[:, :, None, :, None])
+        out = blocks.reshape(frames, 2 * height, 2 * width, channels).transpose(0, 3, 1, 2)
     elif _halves_by_mean(maker, x):
         out = schedule.buffer_like(name, x, (*x.shape[:2], x.shape[2] // 2, x.shape[3] // 2))
         first, *others = (x[:, :, row::2, column::2] for row in (0, 1) for column in (0, 1))
@@ -37,6 +42,12 @@ def compute_in_numpy(schedule: Schedule, graph: Graph, name: str, inputs: list[A
     else:
         raise UnsupportedError(maker.kind)
     return out
+
+
+def doubles_by_nearest(maker: Operator, graph: Graph) -> bool:
+    modes = [maker.attributes.get(key) for key in ("mode", "coordinate_transformation_mode", "nearest_mode")]
+    nearest = maker.kind == "Resize" and modes == [b"nearest", b"asymmetric", b"floor"] and len(maker.inputs) == 3
+    return nearest and graph.constant(maker.inputs[2]).tolist() == [1, 1, 2, 2]
 
 
 def _halves_by_mean(maker: Operator, x: np.ndarray) -> bool:
