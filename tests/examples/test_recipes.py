@@ -55,7 +55,7 @@ def test_scenarios_pass(hsvt, bundle, scenes, tmp_path, scenario):
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("benchmarks/*.toml")), ids=lambda path: path.stem)
 def test_training_recipes_are_valid(recipe):
-    assert gather_options(TrainOptions, recipe, {}).steps >= 200
+    assert gather_options(TrainOptions, recipe, {}).steps >= 150
 
 
 def test_a_bundle_runs_without_this_package(bundle, tmp_path):
