@@ -93,3 +93,9 @@ def test_the_tiles_for_processors_without_avx512(tmp_path):
     code += "runpy.run_path(sys.argv[1])['compare'](pathlib.Path(sys.argv[2]), numpy.random.default_rng(0))"
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma", "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", code, __file__, path], env=os.environ | older, check=True)
+
+
+def test_starting_the_engine_leaves_torchs_threads_alone():
+    code = "import torch; from hsvt_deploy.sims.engine.threads import engine_threads; "
+    code += "torch.set_num_threads(1); torch.get_num_threads(); engine_threads(); assert torch.get_num_threads() == 1"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"NUMBA_NUM_THREADS": "3"}, check=True)

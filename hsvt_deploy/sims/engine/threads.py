@@ -3,6 +3,7 @@
 A thread gets the same stretch of the image in every kernel, so its data stays in that core's cache.
 """
 
+import sys
 from collections.abc import Callable
 
 import numba
@@ -37,7 +38,12 @@ def takes_several_callers() -> bool:
 def engine_threads() -> int:
     """Size the pool for the calling thread, and say how large it is."""
     threads = min(thread_count(), numba.config.NUMBA_NUM_THREADS)
+    # Starting Numba's pool (0.68) sets OpenMP's own count to all logical cores, and torch shares that count.
+    torch = sys.modules.get("torch")
+    torch_threads = torch.get_num_threads() if torch else None
     numba.set_num_threads(threads)
+    if torch and torch.get_num_threads() != torch_threads:
+        torch.set_num_threads(torch_threads)
     return threads
 
 
