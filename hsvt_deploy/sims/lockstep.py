@@ -58,7 +58,7 @@ def run_in_step(folder: Path, cast: Cast, stretches: list[Stretch], jobs: int, s
     def work(line_up: LineUp) -> None:
         with limited_threads(threads):
             engine_threads()
-            torch.set_num_threads(threads)
+            torch.set_num_threads(1)  # its rounding changes with its threads, and results must not change with `jobs`
             for stretch in waiting:  # shared, so each recording is taken once
                 _run_stretch(folder, cast.bundle.manifest, stretch, line_up, point_frames, advance)
 
