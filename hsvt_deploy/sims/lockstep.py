@@ -22,7 +22,7 @@ from hsvt_deploy.sims.engine.threads import engine_threads, takes_several_caller
 from hsvt_deploy.sims.registry import simulator_kind
 from hsvt_deploy.sims.stretches import Stretch
 
-_MOST_JOBS = 3  # each holds all runs in memory (0.6 GB for Tiny), and they share Python's lock
+_MOST_JOBS = 2  # unless asked: each holds all runs in memory, and a third would take Tiny past 3 GB
 _FRAMES_WORTH_A_JOB = 50
 
 
