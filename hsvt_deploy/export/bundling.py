@@ -58,7 +58,7 @@ def export_into(folder: Path, checkpoint_path: Path, options: ExportOptions) -> 
     placed, placement = (circuits, None) if options.chips is None else place(circuits, chip, options.chips)
 
     snn, calibration_frames = _snn_partitions(folder, checkpoint, survey, placed, options)
-    ann = _ann_partitions(folder, checkpoint, survey, placed, options)
+    ann = _ann_partitions(folder, checkpoint, survey, circuits, placed, options)
     manifest = Manifest(
         written_by=f"hsvt-deploy {version('hsvt-deploy')}",
         spec=checkpoint.spec,
@@ -120,7 +120,12 @@ def _snn_partitions(
 
 
 def _ann_partitions(
-    folder: Path, checkpoint: Checkpoint, survey: Survey, placed: list[Circuit], options: ExportOptions
+    folder: Path,
+    checkpoint: Checkpoint,
+    survey: Survey,
+    circuits: list[Circuit],
+    placed: list[Circuit],
+    options: ExportOptions,
 ) -> list[AnnPartition]:
     """One before each placed circuit and one after the last. Circuits that are not placed stay inside them."""
     macs: list[Counter[str]] = [Counter()]
@@ -135,8 +140,9 @@ def _ann_partitions(
     if not options.writes_onnx:
         return partitions
 
+    borders = [(circuit.input, circuit.output) for circuit in circuits]
+
     def save(model: onnx.ModelProto, file: str) -> None:
-        borders = [(f"{call.name}.input", f"{call.name}.output") for call in survey.calls]
         onnx.save(in_half_precision(model, borders) if options.precision == "fp16" else model, folder / file)
 
     whole = model_to_onnx(checkpoint.model, survey, checkpoint.spec.input_size)

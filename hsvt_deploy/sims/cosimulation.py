@@ -58,10 +58,10 @@ def cosimulate_into(folder: Path, bundle: Bundle, data: Path, options: CosimOpti
         bootstrap = Bootstrap(baseline) if baseline.frames else None
         frames = sum(stretch.frames for stretch in stretches)
         judge = Judge(cast, line_up, frames, score_matches(baseline), bootstrap, cost_models, options)
-        reports = {
-            name: judge.report(name, _matches(folder, name, stretches, options.protocol), measurements[name])
-            for name in runs
-        }
+        reports = {}
+        for name in runs:
+            matches = baseline if name == REFERENCE else _matches(folder, name, stretches, options.protocol)
+            reports[name] = judge.report(name, matches, measurements[name])
         failed = [name for name in cast.sims if reports[name].faults]
         for name, attribution in attribute(runs, cast.sims, failed, data, spec, options).items():
             reports[name] = reports[name].model_copy(update={"attribution": attribution})

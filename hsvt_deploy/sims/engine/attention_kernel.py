@@ -23,7 +23,7 @@ def attend(
 
 
 def scratch_size(tokens: int, width: int) -> int:
-    key_count, depth = (-(-count // LANES) * LANES for count in (tokens, width))
+    key_count, depth = rounded_up.py_func(tokens, LANES), rounded_up.py_func(width, LANES)
     return (2 * depth + BLOCK + 1) * key_count + (BLOCK + 1) * depth
 
 
