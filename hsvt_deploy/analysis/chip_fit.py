@@ -76,7 +76,7 @@ def fit_circuit(circuit: Circuit, chip: Chip) -> Fit:
     return Fit(
         name=circuit.name,
         neurons=circuit.neurons,
-        synapses=circuit.dense_macs,
+        synapses=circuit.synapses,
         weights=sum(shape[2] * fan_in for shape, fan_in in layers),
         memory_bytes=sum(memory for _, memory in packings),
         cores=cores,

@@ -78,8 +78,8 @@ class Layer(Record):
     """The synapses in the circuit that its spikes drive."""
 
     @property
-    def dense_macs(self) -> int:
-        """The work of its targets if they multiplied by every spike and every silence."""
+    def synapses(self) -> int:
+        """From its neurons to its targets, padding included."""
         return sum(self.neurons * target.channels * target.kernel**2 // target.stride**2 for target in self.targets)
 
     @property
@@ -100,7 +100,7 @@ class Circuit(Record):
     readout_fan_in: int
     """The synapses into one output value, or 0 if the output is spikes."""
     dense_macs: int
-    """A frame's work when every synapse is computed."""
+    """A frame's work on dense hardware, where spikes that share a weight are added up first."""
     graded_macs: int
     """The part of it whose input is not spikes, and so is multiplied on any hardware."""
 
@@ -118,6 +118,10 @@ class Circuit(Record):
     def neurons(self) -> int:
         """With the non-spiking ones that a chip needs to sum a graded output."""
         return sum(layer.neurons for layer in self.layers) + bool(self.readout_fan_in) * math.prod(self.output_shape)
+
+    @property
+    def synapses(self) -> int:
+        return self.graded_macs + sum(layer.synapses for layer in self.layers)
 
     @property
     def input_bytes(self) -> int:

@@ -39,7 +39,7 @@ def describe_circuit(call: CircuitCall) -> Circuit:
     """What the manifest must say of a circuit to compare its spikes and count its operations."""
     _, height, width, channels = call.input_shape
     children = list(call.circuit.named_children())
-    layers, fan_in = [], 0
+    layers, fan_in, spike_driven_macs = [], 0, 0
     for (name, layer), (_, following) in zip(children, [*children[1:], ("", None)], strict=True):
         if isinstance(layer, Synapses):
             fan_in = channels * layer.kernel**2
@@ -61,6 +61,8 @@ def describe_circuit(call: CircuitCall) -> Circuit:
                 ),
             )
         )
+        # Dense hardware adds up the copies that share a weight before it multiplies.
+        spike_driven_macs += layers[-1].synapses // max((each.copies for each in targets), default=1)
         fan_in = 0
     return Circuit(
         name=call.name,
@@ -71,7 +73,7 @@ def describe_circuit(call: CircuitCall) -> Circuit:
         last_node=children[-1][0],
         readout_fan_in=fan_in,
         dense_macs=call.macs,
-        graded_macs=call.macs - sum(layer.dense_macs for layer in layers),
+        graded_macs=call.macs - spike_driven_macs,
     )
 
 

@@ -3,6 +3,7 @@
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hsvt_deploy.model.config import ModelConfig
@@ -30,23 +31,31 @@ class SpikeDriven(nn.Module):
     """Stands in for dense layers in the low-energy model: BatchNorm, then neurons before each layer's synapses.
 
     These neurons keep nothing from step to step, so they can sit in the neck and head, which
-    training runs on labelled frames only.
+    training runs on labelled frames only. Each input drives `spike_levels` of them, every one
+    with a threshold's worth less current than the last, so the number that fire tells its size.
     """
 
     def __init__(self, config: ModelConfig, *widths: int, kernel: int = 1, stride: int = 1) -> None:
         super().__init__()
         config = config.model_copy(update={"neuron": "lif", "beta": 0.0})
+        self.offsets = [-level * config.threshold for level in range(1, config.spike_levels)]
         layers: dict[str, Any] = {}
         for number, (inputs, outputs) in enumerate(pairwise(widths), start=1):
+            copies = config.spike_levels if number == 1 else 1
             layers[f"neurons{number}"] = Neurons(config)
-            layers[f"synapses{number}"] = Synapses(inputs, outputs, kernel=kernel, stride=stride)
+            layers[f"synapses{number}"] = Synapses(inputs, outputs, kernel=kernel, stride=stride, copies=copies)
         self.norm, self.circuit = nn.BatchNorm1d(widths[0]), Circuit(**layers)
-        # Nearer the threshold, a third of the neurons fire, and a spike says more.
+        # Nearer the threshold, a third of the neurons fire, and a spike says more. More levels need a wider range.
+        spread = config.spike_levels**0.5
         for norm in [module for module in self.modules() if isinstance(module, nn.BatchNorm1d)][:-1]:
-            nn.init.constant_(norm.bias, config.threshold / 2)
+            nn.init.constant_(norm.weight, spread)
+            nn.init.constant_(norm.bias, spread * config.threshold / 2)
 
     def forward(self, x: Tensor, memory: Memory) -> Tensor:
-        return self.circuit(self.norm(x.flatten(0, -2)).view(x.shape), memory)
+        currents = self.norm(x.flatten(0, -2)).view(x.shape)
+        if self.offsets:
+            currents = torch.cat([currents, *(currents + offset for offset in self.offsets)], dim=-1)
+        return self.circuit(currents, memory)
 
 
 def spiking_mlp(width: int, config: ModelConfig) -> Circuit:

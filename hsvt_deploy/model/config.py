@@ -51,6 +51,7 @@ class ModelConfig(Record):
     spiking_parts: Annotated[tuple[SpikingPart, ...], CommaList] = Field(
         (), description="Beyond the paper, drive with spikes: attention, downsampling, neck, class-tower, box-tower."
     )
+    spike_levels: int = Field(1, ge=1, le=8, description="Neurons for each input of those parts, at rising thresholds.")
     width: float = Field(1.0, ge=0.25, le=2, multiple_of=0.125, description="Factor on every layer's channels.")
     beta: Annotated[float, AfterValidator(_on_loihi_grid)] = Field(
         0.5, ge=0, lt=1, description="Share of a LIF's potential left after a step; rounded to a multiple of 1/4096."

@@ -31,9 +31,12 @@ class Predictions(NamedTuple):
 
 
 def _tower(name: str, width: int, config: ModelConfig) -> nn.Module:
-    if name in config.spiking_parts:
+    if name not in config.spiking_parts:
+        return Units(ConvUnit(width, width, 3), ConvUnit(width, width, 3))
+    if config.spike_levels == 1:
         return SpikingUnit(width, config, depth=2)
-    return Units(ConvUnit(width, width, 3), ConvUnit(width, width, 3))
+    # Within one circuit, every spike of the first layer would need a synapse to each level of the second.
+    return Units(SpikingUnit(width, config), SpikingUnit(width, config))
 
 
 class _Level(nn.Module):

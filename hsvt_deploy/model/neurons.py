@@ -1,6 +1,7 @@
 """The layers that spiking circuits are made of. Each has a direct form in NIR."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import snntorch
 import torch
@@ -24,13 +25,23 @@ def _spike_function(config: ModelConfig) -> Callable[[Tensor], Tensor]:
 
 
 class Synapses(nn.Module):
-    """A convolution, with or without BatchNorm. It is padded to keep the size, apart from its stride."""
+    """A convolution, with or without BatchNorm. It is padded to keep the size, apart from its stride.
+
+    It takes `copies` blocks of `inputs` channels, and all blocks share their weights.
+    """
 
     def __init__(
-        self, inputs: int, outputs: int, norm: bool = True, bias: bool = True, kernel: int = 1, stride: int = 1
+        self,
+        inputs: int,
+        outputs: int,
+        norm: bool = True,
+        bias: bool = True,
+        kernel: int = 1,
+        stride: int = 1,
+        copies: int = 1,
     ) -> None:
         super().__init__()
-        self.outputs, self.kernel, self.stride = outputs, kernel, stride
+        self.outputs, self.kernel, self.stride, self.copies = outputs, kernel, stride, copies
         self.linear = (
             nn.Linear(inputs, outputs, bias=bias and not norm)
             if kernel == stride == 1
@@ -39,13 +50,15 @@ class Synapses(nn.Module):
         self.norm = nn.BatchNorm1d(outputs) if norm else None
 
     def forward(self, x: Tensor, memory: Memory | None = None) -> Tensor:
+        if self.copies > 1:
+            x = reduce(torch.add, x.chunk(self.copies, dim=-1))
         pointwise = isinstance(self.linear, nn.Linear)
         current = self.linear(x) if pointwise else self.linear(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return current if self.norm is None else self.norm(current.flatten(0, -2)).view(current.shape)
 
     def folded(self) -> tuple[Tensor, Tensor]:
-        """The weight (outputs, inputs * kernel * kernel) and bias that do the work of both layers at inference."""
-        weight, norm = self.linear.weight.flatten(1), self.norm
+        """The weight (outputs, copies * inputs * kernel * kernel) and bias that do all its work at inference."""
+        weight, norm = self.linear.weight.flatten(1).repeat(1, self.copies), self.norm
         if norm is None:
             return weight, weight.new_zeros(len(weight)) if self.linear.bias is None else self.linear.bias
         assert norm.running_mean is not None and norm.running_var is not None

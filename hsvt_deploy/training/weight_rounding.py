@@ -44,4 +44,4 @@ def _round(circuit: Circuit) -> None:
             for each, weight in folded.items():
                 # As a ratio, the rounding passes back through BatchNorm's gain.
                 ratio = torch.where(weight == 0, 1, (weight / step).round() * step / weight)
-                each.linear.weight.mul_(ratio.view(each.linear.weight.shape))
+                each.linear.weight.mul_(ratio.chunk(each.copies, dim=1)[0].view(each.linear.weight.shape))

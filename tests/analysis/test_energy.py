@@ -9,7 +9,7 @@ from hsvt_deploy.analysis.counting import Activity, stem_macs_on_events
 from hsvt_deploy.analysis.energy import Operations, read_cost_models
 from hsvt_deploy.bundle.manifest import Stem
 from hsvt_deploy.export.nir_writer import describe_circuit
-from hsvt_deploy.model.circuits import Circuit
+from hsvt_deploy.model.circuits import Circuit, SpikeDriven
 from hsvt_deploy.model.config import ModelConfig
 from hsvt_deploy.model.neurons import Neurons, Synapses
 from hsvt_deploy.model.survey import CircuitCall
@@ -28,6 +28,16 @@ def test_counts_on_a_tiny_circuit_by_hand():
         layer_macs=18, sops=(4 + 9 + 6) * 4 / 2, active_updates=1.5, idle_updates=9 + 36 - 1.5, traffic_bytes=2 * 54
     )
     assert activity.differing == 3
+
+
+def test_every_level_has_its_own_synapses_but_adds_no_dense_work():
+    """On 2x2 positions: 3 inputs at 4 levels, to 5 outputs. A dense layer would take 4 * 3 * 5 MACs."""
+    circuit = SpikeDriven(ModelConfig(spike_levels=4), 3, 5).circuit
+    described = describe_circuit(CircuitCall("tiny", circuit, (1, 2, 2, 12), (1, 2, 2, 5), None, 60))
+    assert (described.dense_macs, described.graded_macs, described.synapses) == (60, 0, 240)
+    activity, spikes = Activity(described), {"neurons1": np.ones((2, 2, 12), bool)}
+    activity.add(spikes, spikes)
+    assert activity.operations().sops == 240
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 99))

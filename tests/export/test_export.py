@@ -17,6 +17,7 @@ TABLE_6 = ["LLLL", "SLLL", "LSLL", "LLSL", "LLSS", "LSSS", "SSSS"]  # LLLS is th
 
 
 LOW_ENERGY = {"spiking_parts": "attention,downsampling,neck,class-tower,box-tower", "width": 0.75}
+LEVELS = {"spiking_parts": "downsampling,box-tower", "width": 0.5, "spike_levels": 3}
 
 
 def placement(letters):
@@ -48,6 +49,7 @@ def lively_checkpoint(path, sensor, **config):
         *(("64x64", placement(letters), "native,norse") for letters in (TABLE_6[0], *TABLE_6[3:])),
         ("64x64", {"temporal": "plainnet,feedbacknet,statefulsynapse,stfe"}, "native,norse,lava-dl,lava,lava-fixed"),
         ("96x64", LOW_ENERGY, "native,norse,lava-dl,lava-fixed"),
+        ("96x64", LEVELS, "native,norse,lava-dl,lava,lava-fixed"),
         ("64x64", {"mlp": "plain", **placement("LLLL")}, "native"),
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else value,
@@ -57,6 +59,7 @@ def test_other_shapes_export_and_agree(tmp_path, sensor, config, sims):
     manifest = hsvt_deploy.export_bundle(tmp_path / "model.safetensors", out=tmp_path / "bundle").manifest
     spiking_cells = sum(cell != "lstm" for cell in manifest.architecture["temporal"])
     others = 0 if config.get("mlp") == "plain" else 8 + (16 + 3 + 6 + 6) * (config == LOW_ENERGY)
+    others += (3 + 6) * (config == LEVELS)
     assert len(manifest.snn_partitions) == spiking_cells + others
     scene = write_scene(tmp_path / "scene", 1, 4, spec.sensor)
     next(scene.parent.glob("*.npy")).unlink()

@@ -2,6 +2,7 @@ import pytest
 import snntorch
 import torch
 
+from hsvt_deploy.model.circuits import SpikeDriven
 from hsvt_deploy.model.config import ModelConfig
 from hsvt_deploy.model.memory import Memory
 from hsvt_deploy.model.neurons import Neurons, Synapses
@@ -41,9 +42,19 @@ def test_beta_lies_on_loihis_grid():
     assert ModelConfig(beta=0.9).beta == 3686 / 4096
 
 
-def test_folding_batchnorm_keeps_the_result():
-    synapses = Synapses(3, 5)
-    synapses(torch.randn(50, 3) * 4 + 1)
+def test_levels_tell_the_size_of_an_input_in_spikes():
+    layer, memory = SpikeDriven(ModelConfig(spike_levels=3, threshold=0.5), 1, 1).eval(), Memory({})
+    layer.norm, layer.circuit.synapses1.norm = torch.nn.Identity(), None
+    layer.circuit.synapses1.linear.weight.data.fill_(7)
+    output = layer(torch.tensor([[-1], [0.5], [0.6], [1.2], [9]]), memory)
+    assert (memory.state[""] > 0.5).int().tolist() == [[0, 0, 0], [0, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 1]]
+    assert output.flatten().tolist() == [0, 0, 7, 14, 21]
+
+
+@pytest.mark.parametrize("copies", [1, 4])
+def test_folding_batchnorm_keeps_the_result(copies):
+    synapses = Synapses(3, 5, copies=copies)
+    synapses(torch.randn(50, 3 * copies) * 4 + 1)
     torch.nn.init.normal_(synapses.norm.weight), torch.nn.init.normal_(synapses.norm.bias)
-    x, (weight, bias) = torch.randn(7, 3), synapses.eval().folded()
+    x, (weight, bias) = torch.randn(7, 3 * copies), synapses.eval().folded()
     torch.testing.assert_close(x @ weight.T + bias, synapses(x))
