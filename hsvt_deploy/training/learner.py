@@ -5,13 +5,15 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hsvt_deploy.errors import InputError
 from hsvt_deploy.model.hsvt import HsVT
 from hsvt_deploy.model.memory import State
 from hsvt_deploy.training.acceleration import accelerate
 from hsvt_deploy.training.cluster import Cluster
+from hsvt_deploy.training.distillation import Teacher, distillation_loss
+from hsvt_deploy.training.firing import metered_firing
 from hsvt_deploy.training.loading import Batch
 from hsvt_deploy.training.loss import detection_loss
 from hsvt_deploy.training.optimizers import learning_rate_at, make_optimizers
@@ -43,6 +45,7 @@ class Learner:
         self.averaged = copy.deepcopy(model).eval()
         """What is validated and saved: the moving average of the weights, or their copy."""
         self.precision = choose_precision(options.precision, cluster.device)
+        self.teacher: Teacher | None = None
         self.step = 0
         self.state: State = {}
         self._options, self._cluster = options, cluster
@@ -62,19 +65,10 @@ class Learner:
         saved_statistics = [buffer.clone() for buffer in self._statistics]
         carried = self.state if batch.continues.any() else {}
         state = {key: tensor * batch.continues[:, None, None, None] for key, tensor in carried.items()}
-        dtype = _DTYPES[self.precision]
-        # BatchNorm needs a frame, and every process must take part in the backward pass.
-        wanted = batch.labelled if len(batch.labelled) else batch.labelled.new_zeros(1)
         with self.as_deployed(self.model):
-            with torch.autocast(self._cluster.device.type, dtype, enabled=dtype != torch.float32):
-                predictions, state = self._parallel(
-                    batch.histograms.to(dtype), state, self._options.clip_frames, wanted
-                )
-            loss = detection_loss(predictions, batch.labels if len(batch.labelled) else batch.labels.new_zeros(1, 1, 5))
-            total = loss.total() * bool(len(batch.labelled))
-
+            losses, state = self._losses(batch, state)
             self.model.zero_grad()
-            self._scaler.scale(total).backward()
+            self._scaler.scale(losses["total"]).backward()
         for optimizer in self._optimizers:
             self._scaler.unscale_(optimizer)
         gradients = [parameter.grad for parameter in self.model.parameters() if parameter.grad is not None]
@@ -87,7 +81,27 @@ class Learner:
             self._forget(saved_statistics)
         self._scaler.update()
         self.step += 1
-        return {"total": total.item()} | {name: part.item() for name, part in loss._asdict().items()}
+        return {name: loss.item() for name, loss in losses.items()}
+
+    def _losses(self, batch: Batch, state: State) -> tuple[dict[str, Tensor], State]:
+        """The total and its parts, and the state after the batch."""
+        options, dtype, has_labels = self._options, _DTYPES[self.precision], len(batch.labelled) > 0
+        # BatchNorm needs a frame, and every process must take part in the backward pass.
+        wanted = batch.labelled if has_labels else batch.labelled.new_zeros(1)
+        clips = batch.histograms.to(dtype), state, options.clip_frames, wanted
+        with torch.autocast(self._cluster.device.type, dtype, enabled=dtype != torch.float32):
+            with metered_firing(self.model) if options.firing_penalty else nullcontext() as firing:
+                predictions, state = self._parallel(*clips)
+            taught, teachers_state = self.teacher.predict(*clips) if self.teacher else (None, {})
+        loss = detection_loss(predictions, batch.labels if has_labels else batch.labels.new_zeros(1, 1, 5))
+        total, parts = loss.total(), loss._asdict()
+        if taught is not None:
+            parts["distillation"] = distillation_loss(predictions, taught)
+            total = (total + parts["distillation"]) / 2
+        if firing:
+            parts["firing"] = firing.operations_per_mac()
+            total = total + options.firing_penalty * parts["firing"]
+        return {"total": total * has_labels} | parts, state | teachers_state
 
     def as_deployed(self, model: HsVT) -> AbstractContextManager[None]:
         """Within it, `model` has the weights that will be exported."""
@@ -122,6 +136,7 @@ class Learner:
             "failed_steps": self._failed_steps,
             "model": self.model.state_dict(),
             "averaged": self.averaged.state_dict(),
+            "teacher": self.teacher.snapshot() if self.teacher else None,
             "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
             "scaler": self._scaler.state_dict(),
             "states": self._cluster.gather({key: tensor.cpu() for key, tensor in self.state.items()}),
@@ -135,6 +150,8 @@ class Learner:
             )
         self.model.load_state_dict(snapshot["model"])
         self.averaged.load_state_dict(snapshot["averaged"])
+        if snapshot.get("teacher"):
+            self.teacher = Teacher.restored(snapshot["teacher"], self._cluster.device)
         for optimizer, saved in zip(self._optimizers, snapshot["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
         if snapshot["scaler"]:

@@ -11,8 +11,10 @@ from hsvt_deploy.model.checkpoint import Checkpoint, load_checkpoint, save_check
 from hsvt_deploy.model.hsvt import HsVT
 from hsvt_deploy.options import gather_options
 from hsvt_deploy.progress import console
+from hsvt_deploy.spec import DetectorSpec
 from hsvt_deploy.training.cluster import Cluster, join_cluster
 from hsvt_deploy.training.data import TrainingData, survey
+from hsvt_deploy.training.distillation import Teacher
 from hsvt_deploy.training.learner import Learner
 from hsvt_deploy.training.loading import load_batches
 from hsvt_deploy.training.monitor import Monitor
@@ -38,25 +40,47 @@ def train(data: str | Path, config: str | Path | None = None, **options: Any) ->
     torchrun, every process calls this.
     """
     asked = gather_options(TrainOptions, config, options)
-    folder = RunFolder(asked.out)
     with join_cluster(asked.device) as cluster:
-        settings = cluster.on_leader(lambda: folder.settle_options(asked))
-        donor = Donor.read(settings.init) if settings.init and not (settings.resume and folder.can_resume) else None
-        if donor:
-            settings = gather_options(TrainOptions, None, donor.architecture | settings.model_dump(exclude_unset=True))
-        dataset = cluster.on_leader(lambda: survey(Path(data), settings, donor.spec if donor else None))
-        settings = settings.model_copy(update=dataset.settled_options())
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(settings.seed)
-            model = HsVT(settings.architecture(), len(dataset.spec.classes))
-        transfer = donor.give(model, dataset.spec.classes) if donor else None
-        learner = Learner(model, settings, cluster)
-        if settings.resume and (snapshot := cluster.on_leader(lambda: folder.load_snapshot(dataset))):
-            learner.restore(snapshot)
-        cluster.on_leader(lambda: folder.begin(settings, dataset, transfer))
+        return _train(Path(data), asked, cluster)
+
+
+def _train(data: Path, asked: TrainOptions, cluster: Cluster) -> TrainingResult:
+    folder = RunFolder(asked.out)
+    settings = cluster.on_leader(lambda: folder.settle_options(asked))
+    donor = Donor.read(settings.init) if settings.init and not (settings.resume and folder.can_resume) else None
+    if donor:
+        settings = gather_options(TrainOptions, None, donor.architecture | settings.model_dump(exclude_unset=True))
+    dataset = cluster.on_leader(lambda: survey(data, settings, donor.spec if donor else None))
+    settings = settings.model_copy(update=dataset.settled_options())
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(settings.seed)
+        model = HsVT(settings.architecture(), len(dataset.spec.classes))
+    transfer = donor.give(model, dataset.spec.classes) if donor else None
+    learner = Learner(model, settings, cluster)
+    if settings.resume and (snapshot := cluster.on_leader(lambda: folder.load_snapshot(dataset))):
+        learner.restore(snapshot)
+    if settings.teacher and not learner.teacher:
+        learner.teacher = Teacher.read(settings.teacher, dataset.spec, cluster.device)
+    cluster.on_leader(lambda: folder.begin(settings, dataset, transfer))
+    try:
+        if settings.teacher_steps and not learner.teacher:
+            learner.teacher = _trained_teacher(data, settings.for_teacher(folder.teacher.path), dataset.spec, cluster)
         _Loop(learner, dataset, settings, folder, cluster).run(transfer)
-        record = cluster.on_leader(lambda: load_checkpoint(folder.best).training)
+    except InputError:
+        if cluster.leads:
+            folder.remove_if_unsaved()
+        raise
+    record = cluster.on_leader(lambda: load_checkpoint(folder.best).training)
     return TrainingResult(folder.best, record["step"], record.get("map"), record.get("map50"))
+
+
+def _trained_teacher(data: Path, options: TrainOptions, spec: DetectorSpec, cluster: Cluster) -> Teacher:
+    if cluster.leads:
+        console.print(f"First the teacher, in {options.out}.")
+    best = _train(data, options, cluster).best
+    # Processes on other machines may not see the leader's folder.
+    snapshot = cluster.on_leader(lambda: Teacher.read(best, spec, torch.device("cpu")).snapshot())
+    return Teacher.restored(snapshot, cluster.device)
 
 
 @dataclass
@@ -72,12 +96,8 @@ class _Loop:
         if not self.cluster.leads:
             return self._take_steps()
         self._announce(transfer)
-        try:
-            with Monitor(self.folder.tensorboard, self.learner, self.data.spec, self.options) as self.monitor:
-                self._take_steps()
-        except InputError:
-            self.folder.remove_if_unsaved()
-            raise
+        with Monitor(self.folder.tensorboard, self.learner, self.data.spec, self.options) as self.monitor:
+            self._take_steps()
 
     def _take_steps(self) -> None:
         learner, options, cluster = self.learner, self.options, self.cluster

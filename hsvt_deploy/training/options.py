@@ -50,7 +50,10 @@ class TrainOptions(ModelConfig):
         None, description="Start from the paper's settings for this dataset and --size."
     )
     init: Path | None = Field(None, description="Start from the weights of an HsVT or RVT checkpoint.")
+    teacher: Path | None = Field(None, description="Learn from this checkpoint's predictions as well as the labels.")
+    teacher_steps: int = Field(0, ge=0, description="First train a teacher for this many steps: the paper's model.")
 
+    firing_penalty: float = Field(0, ge=0, description="Weight in the loss of the synaptic operations for each MAC.")
     quantize: bool = Field(False, description="Train with the circuits' weights rounded to Loihi's 8 bits.")
 
     window_ms: float | None = Field(
@@ -108,7 +111,20 @@ class TrainOptions(ModelConfig):
     def _check_flags(self) -> Self:
         if self.resume and self.overwrite:
             raise ValueError("resume and overwrite exclude each other")
+        if self.teacher_steps and self.teacher:
+            raise ValueError(
+                "teacher and teacher-steps exclude each other; to use the checkpoint, set teacher-steps to 0"
+            )
+        if self.teacher_steps and self.init:
+            raise ValueError("teacher-steps trains a teacher from scratch; with init, set it to 0 and name a teacher")
         return self
+
+    def for_teacher(self, out: Path) -> "TrainOptions":
+        """The same recipe for the model without what saves energy."""
+        plain = {"spiking_parts": (), "spike_levels": 1, "width": max(self.width, 1.0), "firing_penalty": 0.0}
+        return self.model_copy(
+            update=plain | {"out": out, "steps": self.teacher_steps, "teacher_steps": 0, "quantize": False}
+        )
 
     def architecture(self) -> ModelConfig:
         return ModelConfig(**self.model_dump(include=set(ModelConfig.model_fields)))

@@ -42,6 +42,11 @@ class RunFolder:
         return self.path / "warm_start.json"
 
     @property
+    def teacher(self) -> "RunFolder":
+        """The run within this one that `teacher_steps` asks for."""
+        return RunFolder(self.path / "teacher")
+
+    @property
     def can_resume(self) -> bool:
         return self._snapshot.exists()
 
@@ -57,20 +62,32 @@ class RunFolder:
     def _files(self) -> tuple[Path, ...]:
         return self.best, self.last, self._snapshot, self.transfer, self._description
 
+    @property
+    def _is_begun(self) -> bool:
+        return self._description.exists()
+
+    @property
+    def _holds_work(self) -> bool:
+        saved = any(path.exists() for path in (self.best, self.last, self._snapshot))
+        return saved or (self.teacher._is_begun and self.teacher._holds_work)
+
     def settle_options(self, asked: TrainOptions) -> TrainOptions:
         """The options to train with: those asked for or, on resuming, those that the run began with."""
         files_written_by("train", self.path)
-        if asked.resume and self._description.exists():
+        if asked.resume and self._is_begun:
             stored = self._read_description()["options"]
             options = gather_options(TrainOptions, None, stored | asked.model_dump(exclude_unset=True))
             for name, value in options.model_dump(mode="json", exclude=_FREE_ON_RESUME).items():
                 if value != stored.get(name, value):
                     raise InputError(f"{self.path}: the run began with {name} = {stored[name]}, not {value}")
             return options
-        if not asked.overwrite and any(path.exists() for path in (self.best, self.last, self._snapshot)):
+        if not asked.overwrite and self._holds_work:
             raise InputError(f"{self.path}: holds a run; add --resume or --overwrite, or choose another folder")
-        if asked.init and asked.init.resolve().parent == self.path.resolve():
-            raise InputError(f"{asked.init}: lies in the run that would be replaced; choose another --out")
+        for path in filter(None, (asked.init, asked.teacher)):
+            if path.resolve().parent in (self.path.resolve(), self.teacher.path.resolve()):
+                raise InputError(f"{path}: lies in the run that would be replaced; choose another --out")
+        if asked.teacher_steps:
+            files_written_by("train", self.teacher.path)
         return asked
 
     def load_snapshot(self, data: TrainingData) -> dict[str, Any] | None:
@@ -106,13 +123,18 @@ class RunFolder:
 
     def remove_if_unsaved(self) -> None:
         """A run that failed before it saved anything leaves nothing."""
-        if not self.can_resume:
-            self._clear()
-            (self.path / RECEIPT).unlink()
-            if not any(self.path.iterdir()):
-                self.path.rmdir()
+        if not self._holds_work:
+            self._remove()
+
+    def _remove(self) -> None:
+        self._clear()
+        (self.path / RECEIPT).unlink(missing_ok=True)
+        if not any(self.path.iterdir()):
+            self.path.rmdir()
 
     def _clear(self) -> None:
+        if self.teacher._is_begun:
+            self.teacher._remove()
         for path in self._files:
             path.unlink(missing_ok=True)
         for path in self.tensorboard.glob("events.out.tfevents.*"):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hsvt_deploy.model.head import Predictions
+from hsvt_deploy.training.distillation import distillation_loss
 from hsvt_deploy.training.loss import assign, detection_loss
 from hsvt_deploy.training.optimizers import learning_rate_at
 from hsvt_deploy.training.options import TrainOptions
@@ -50,3 +51,18 @@ def test_the_schedule_is_torchs_linear_one_cycle():
     for step in range(2000):
         assert learning_rate_at(step, options) == pytest.approx(schedule.get_last_lr()[0], abs=1e-6)
         optimizer.step(), schedule.step()
+
+
+def test_the_distillation_loss_by_hand():
+    teacher, student = row_of_anchors((4, 4, 10, 10)), row_of_anchors((4, 4, 10, 5))
+    assert distillation_loss(teacher, teacher).item() == pytest.approx(0, abs=1e-6)
+    # The teacher gives every logit a probability of 1/2 and the student 3/4. The box and both classes weigh 1/2.
+    divergence = (math.log(0.5 / 0.75) + math.log(0.5 / 0.25)) / 2
+    loss = distillation_loss(student._replace(logits=student.logits + math.log(3)), teacher)
+    assert loss.item() == pytest.approx(divergence + (5 * (1 - 0.5**2) + 2 * divergence) / 2)
+
+
+def test_a_box_where_the_teacher_sees_nothing_costs_nothing():
+    teacher, student = (row_of_anchors(box) for box in ((4, 4, 10, 10), (99, 99, 1, 1)))
+    teacher.logits[..., 0] = student.logits[..., 0] = -30
+    assert distillation_loss(student, teacher).item() == pytest.approx(0, abs=1e-6)

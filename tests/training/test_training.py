@@ -44,25 +44,13 @@ def test_training_learns_and_can_be_watched(hsvt, scenes, tmp_path):
     assert np.mean(losses[-3:]) < 0.8 * losses[0]
 
 
-def dies_at(monkeypatch, owner, name, call):
-    original, calls = getattr(owner, name), iter(range(1, 10**6))
-
-    def dying(*args):
-        if next(calls) == call:
-            raise KeyboardInterrupt
-        return original(*args)
-
-    monkeypatch.setattr(owner, name, dying)
-
-
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_a_run_resumed_at_any_moment_ends_with_the_same_weights(scenes, tmp_path, monkeypatch, optimizer):
+def test_a_run_resumed_at_any_moment_ends_with_the_same_weights(scenes, tmp_path, dies_at, optimizer):
     options = QUICK | {"steps": 8, "save_every": 2, "validate_every": 4, "crop_steps": 0.7, "optimizer": optimizer}
     hsvt_deploy.train(scenes, out=tmp_path / "whole", **options)
     moments = [(learner.Learner, "learn", 2), (learner.Learner, "learn", 4), (loop, "save_checkpoint", 2)]
     for owner, name, call in [*moments, (run_folder.torch, "save", 2)]:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            dies_at(patch, owner, name, call)
+        with dies_at(owner, name, call):
             hsvt_deploy.train(scenes, out=tmp_path / "broken", resume=True, **options)
     hsvt_deploy.train(scenes, out=tmp_path / "broken", resume=True)
     for name in ("last.safetensors", "best.safetensors"):

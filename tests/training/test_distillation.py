@@ -1,0 +1,79 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import hsvt_deploy
+from hsvt_deploy.model.checkpoint import SHIPPED_CHECKPOINT
+from hsvt_deploy.training import learner
+from hsvt_deploy.training.distillation import Teacher
+
+STUDENT = {
+    "batch": 2,
+    "clip_frames": 2,
+    "device": "cpu",
+    "width": 0.25,
+    "spiking_parts": "box-tower",
+    "spike_levels": 2,
+}
+
+
+def weights(run):
+    return load_file(run / "last.safetensors")
+
+
+def test_the_teacher_remembers_apart_from_the_student():
+    checkpoint = hsvt_deploy.load_checkpoint(SHIPPED_CHECKPOINT)
+    frames = torch.poisson(torch.full((2, 20, 32, 32), 0.3), torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        expected, students_state = checkpoint.model(frames, {}, steps=2)
+    teacher, only = Teacher.read(SHIPPED_CHECKPOINT, checkpoint.spec, torch.device("cpu")), torch.tensor([0])
+    _, state = teacher.predict(frames[:1], students_state, 1, only)
+    found, _ = teacher.predict(frames[1:], students_state | state, 1, only)
+    torch.testing.assert_close(found.logits[0], expected.logits[1], rtol=0, atol=1e-3)
+
+
+def test_a_run_with_its_own_teacher_resumes_at_any_moment(refused, scenes, tmp_path, dies_at):
+    options, whole, broken = STUDENT | {"steps": 4, "save_every": 2}, tmp_path / "whole", tmp_path / "broken"
+    hsvt_deploy.train(scenes, out=whole, teacher_steps=3, **options)
+    config = hsvt_deploy.load_checkpoint(whole / "teacher/best.safetensors").model.config
+    assert (config.width, config.spiking_parts) == (1, ())
+    for call in (3, 2, 3):  # within the teacher's run, before the student's first save, and after it
+        with dies_at(learner.Learner, "learn", call):
+            hsvt_deploy.train(scenes, out=broken, teacher_steps=3, resume=True, **options)
+        refused("train", scenes, "--out", broken, naming=[broken, "--resume"])
+    shutil.rmtree(broken / "teacher")
+    hsvt_deploy.train(scenes, out=broken, resume=True)
+    torch.testing.assert_close(weights(broken), weights(whole), rtol=0, atol=0)
+
+    hsvt_deploy.train(scenes, out=broken, overwrite=True, teacher=whole / "teacher/best.safetensors", **options)
+    torch.testing.assert_close(weights(broken), weights(whole), rtol=0, atol=0)
+
+    hsvt_deploy.train(scenes, out=whole, overwrite=True, **options)
+    assert not (whole / "teacher").exists()
+    assert not torch.equal(*(weights(run)["stage1.downsample.weight"] for run in (broken, whole)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "naming"),
+    [
+        (["--classes", "disc,box"], [SHIPPED_CHECKPOINT, "classes box, disc", "disc, box"]),
+        (["--window-ms", "100"], [SHIPPED_CHECKPOINT, "window 50 ms", "100 ms"]),
+        (["--downsample", "2"], [SHIPPED_CHECKPOINT, "downsampling 1"]),
+        (["--teacher-steps", "5"], ["exclude each other"]),
+    ],
+)
+def test_a_teacher_that_does_not_fit_is_refused(refused, scenes, tmp_path, flags, naming):
+    refused("train", scenes, "--teacher", SHIPPED_CHECKPOINT, *flags, "--out", tmp_path / "run", naming=naming)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_users_folder_named_teacher_is_left_alone(hsvt, refused, scenes, tmp_path):
+    train = ("train", scenes, "--steps", 1, "--width", 0.25, "--out", tmp_path, "--overwrite")
+    hsvt(*train)
+    (tmp_path / "teacher").mkdir()
+    own = shutil.copy(SHIPPED_CHECKPOINT, tmp_path / "teacher/best.safetensors")
+    refused(*train, "--teacher-steps", 1, naming=[tmp_path / "teacher", "did not write"])
+    assert (tmp_path / "best.safetensors").exists()
+    assert hsvt(*train).exit_code == 0 and own.exists()
