@@ -25,7 +25,7 @@ class Candidate(Record):
     energy_mj: dict[str, float]
     """A frame, by cost model."""
     chips: dict[str, int]
-    """By kind of chip."""
+    """For each kind of chip that all the reports know."""
 
 
 class Comparison(Record):
@@ -60,7 +60,8 @@ def compare(
     for path, report in zip(paths, read, strict=True):
         if _scored_on(report) != _scored_on(read[0]):
             raise InputError(f"{path}: was not scored on the recordings, labels and protocol of {paths[0]}")
-    candidates = [_candidate(*each, run, models) for each in zip(paths, _names(paths), read, strict=True)]
+    chips = set.intersection(*({fit.chip.name for fit in report.chip_fit} for report in read))
+    candidates = [_candidate(*each, run, models, chips) for each in zip(paths, _names(paths), read, strict=True)]
     comparison = Comparison(candidates=candidates, remarks=_rank_changes(candidates, list(models)))
     with output_folder("compare", Path(out)) as staging:
         (staging / "tradeoff.json").write_text(comparison.model_dump_json(indent=1), encoding="utf-8")
@@ -83,7 +84,9 @@ def _names(paths: list[Path]) -> list[str]:
     return [name if Counter(short)[name] == 1 else str(path) for name, path in zip(short, paths, strict=True)]
 
 
-def _candidate(path: Path, name: str, report: Report, run: str | None, models: dict[str, CostModel]) -> Candidate:
+def _candidate(
+    path: Path, name: str, report: Report, run: str | None, models: dict[str, CostModel], chips: set[str]
+) -> Candidate:
     run = run.lower() if run else "native" if "native" in report.runs else "reference"
     if run not in report.runs:
         raise InputError(f"{path}: has no run named {run}, only {', '.join(report.runs)}")
@@ -95,7 +98,9 @@ def _candidate(path: Path, name: str, report: Report, run: str | None, models: d
         passed=not report.runs[run].faults,
         map=score,
         energy_mj={key: model.total_mj(report.runs[run].operations) for key, model in models.items()},
-        chips={fit.chip.name: 0 if run == "onnx" else fit.total.chips for fit in report.chip_fit[:2]},
+        chips={
+            fit.chip.name: 0 if run == "onnx" else fit.total.chips for fit in report.chip_fit if fit.chip.name in chips
+        },
     )
 
 
