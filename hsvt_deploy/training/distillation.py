@@ -16,6 +16,7 @@ from hsvt_deploy.model.memory import State
 from hsvt_deploy.spec import DetectorSpec
 from hsvt_deploy.training.acceleration import accelerate
 from hsvt_deploy.training.loss import IOU_LOSS_WEIGHT, box_iou
+from hsvt_deploy.training.warm_start import newly_spiking
 
 _STATE_PREFIX = "teacher/"
 
@@ -46,6 +47,24 @@ class Teacher:
         own = {key.removeprefix(_STATE_PREFIX): value for key, value in state.items() if key.startswith(_STATE_PREFIX)}
         predictions, own = self._model(histograms, own, steps, wanted)
         return predictions, {_STATE_PREFIX + key: value for key, value in own.items()}
+
+    @torch.no_grad()
+    def endow(self, student: HsVT) -> None:
+        """Start every layer that both have from the teacher's weights, thinned to the student's width.
+
+        The channels are taken at even steps, so that gates, heads and concatenations keep their parts in line.
+        """
+        own = self._model.state_dict()
+        fresh = newly_spiking(student, own)
+        for name, target in student.state_dict().items():
+            source = None if name.startswith(fresh) else own.get(name)
+            if source is None or any(have < need for have, need in zip(source.shape, target.shape, strict=True)):
+                continue
+            for axis, need in enumerate(target.shape):
+                source = source.index_select(
+                    axis, torch.arange(need, device=source.device) * source.shape[axis] // need
+                )
+            target.copy_(source)
 
     def snapshot(self) -> dict[str, Any]:
         """The whole model, so that a resumed run does not depend on a file that may have changed."""

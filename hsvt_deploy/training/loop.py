@@ -65,6 +65,8 @@ def _train(data: Path, asked: TrainOptions, cluster: Cluster) -> TrainingResult:
     try:
         if settings.teacher_steps and not learner.teacher:
             learner.teacher = _trained_teacher(data, settings.for_teacher(folder.teacher.path), dataset.spec, cluster)
+        if learner.teacher and not learner.step and not donor:
+            learner.teacher.endow(model)
         _Loop(learner, dataset, settings, folder, cluster).run(transfer)
     except InputError:
         if cluster.leads:

@@ -50,7 +50,7 @@ class TrainOptions(ModelConfig):
         None, description="Start from the paper's settings for this dataset and --size."
     )
     init: Path | None = Field(None, description="Start from the weights of an HsVT or RVT checkpoint.")
-    teacher: Path | None = Field(None, description="Learn from this checkpoint's predictions as well as the labels.")
+    teacher: Path | None = Field(None, description="Learn from this checkpoint: its weights and its predictions.")
     teacher_steps: int = Field(0, ge=0, description="First train a teacher for this many steps: the paper's model.")
 
     firing_penalty: float = Field(0, ge=0, description="Weight in the loss of the synaptic operations for each MAC.")

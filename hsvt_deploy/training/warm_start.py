@@ -7,10 +7,20 @@ from torch import Tensor
 
 from hsvt_deploy.errors import InputError
 from hsvt_deploy.model.checkpoint import load_checkpoint
+from hsvt_deploy.model.circuits import SpikeDriven
 from hsvt_deploy.model.config import SIZES, ModelConfig
 from hsvt_deploy.model.hsvt import HsVT
 from hsvt_deploy.spec import DetectorSpec, Record
 from hsvt_deploy.training.rvt_checkpoint import read_rvt_weights
+
+
+def newly_spiking(model: HsVT, weights: dict[str, Tensor]) -> tuple[str, ...]:
+    """The layers that spikes drive in `model` and not in `weights`, as prefixes of their tensors' names.
+
+    Their BatchNorm has the name and shape of the dense layer's, but comes before the synapses and not after.
+    """
+    prefixes = (f"{path}." for path, module in model.named_modules() if isinstance(module, SpikeDriven))
+    return tuple(prefix for prefix in prefixes if f"{prefix}circuit.synapses1.linear.weight" not in weights)
 
 
 class Transfer(Record):
@@ -41,13 +51,14 @@ class Donor:
 
     def give(self, model: HsVT, classes: tuple[str, ...]) -> Transfer:
         """Copy every tensor that fits. The class layers start afresh if the classes are others."""
-        own = model.state_dict()
+        own, fresh = model.state_dict(), newly_spiking(model, self.weights)
         other_classes = self.spec is not None and self.spec.classes != classes
         taken = {
             name: tensor
             for name, tensor in self.weights.items()
             if name in own
             and own[name].shape == tensor.shape
+            and not name.startswith(fresh)
             and not (other_classes and ".classes." in name)
             # A scale that was learnt for one kind of MLP would amplify the noise of a fresh one.
             and not (name.endswith("mlp_scale") and not self._has_same_mlp(model.config))

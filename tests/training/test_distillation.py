@@ -1,3 +1,4 @@
+import copy
 import shutil
 
 import pytest
@@ -6,6 +7,8 @@ from safetensors.torch import load_file
 
 import hsvt_deploy
 from hsvt_deploy.model.checkpoint import SHIPPED_CHECKPOINT
+from hsvt_deploy.model.config import ModelConfig
+from hsvt_deploy.model.hsvt import HsVT
 from hsvt_deploy.training import learner
 from hsvt_deploy.training.distillation import Teacher
 
@@ -32,6 +35,26 @@ def test_the_teacher_remembers_apart_from_the_student():
     _, state = teacher.predict(frames[:1], students_state, 1, only)
     found, _ = teacher.predict(frames[1:], students_state | state, 1, only)
     torch.testing.assert_close(found.logits[0], expected.logits[1], rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("width", [1, 0.75, 0.5])
+def test_a_student_starts_from_evenly_spaced_channels_of_its_teacher(width):
+    model, student = HsVT(ModelConfig(), 1), HsVT(ModelConfig(width=width, spiking_parts="neck"), 1)
+    spiking = copy.deepcopy(student.neck.shrink8.state_dict())
+    Teacher(model, torch.device("cpu")).endow(student)
+    kept = [i for i in range(32) if i % 4 in {1: (0, 1, 2, 3), 0.75: (0, 1, 2), 0.5: (0, 2)}[width]]
+    assert torch.equal(student.stage1.downsample.weight, model.stage1.downsample.weight[kept])
+    # Each of the LSTM's four gates keeps the same channels, of its input and of its hidden state alike.
+    gates, expected = (each.stage1.temporal.gates.weight for each in (student, model))
+    assert torch.equal(gates.view(4, len(kept), 2, -1), expected.view(4, 32, 2, 32)[:, kept][..., kept])
+    torch.testing.assert_close(student.neck.shrink8.state_dict(), spiking, rtol=0, atol=0)
+
+
+def test_a_teacher_of_another_kind_gives_what_fits():
+    model, student = HsVT(ModelConfig(width=0.5, mlp="plain"), 1), HsVT(ModelConfig(spiking_parts="attention"), 1)
+    stem = student.stage1.downsample.weight.clone()
+    Teacher(model, torch.device("cpu")).endow(student)
+    assert torch.equal(student.stage1.downsample.weight, stem)
 
 
 def test_a_run_with_its_own_teacher_resumes_at_any_moment(refused, scenes, tmp_path, dies_at):

@@ -142,6 +142,12 @@ def test_fine_tuning_takes_all_but_the_class_layers_for_other_classes(scenes, tm
     torch.testing.assert_close(*(c.model.stage2.downsample.weight for c in (tuned, shipped)), rtol=0, atol=1e-3)
 
 
+def test_a_layer_that_turns_spiking_takes_nothing_from_the_dense_one(scenes, tmp_path):
+    hsvt_deploy.train(scenes, out=tmp_path, init=SHIPPED_CHECKPOINT, spiking_parts="neck", steps=1, **QUICK)
+    transfer = json.loads((tmp_path / "warm_start.json").read_text())
+    assert "neck.shrink8.norm.bias" in transfer["started_afresh"] and "neck.reduce16.norm.bias" in transfer["taken"]
+
+
 def test_after_quantisation_aware_tuning_export_rounds_no_weight(scenes, tmp_path):
     best = hsvt_deploy.train(
         scenes, out=tmp_path / "run", init=SHIPPED_CHECKPOINT, quantize=True, steps=2, **QUICK
