@@ -78,7 +78,7 @@ def _train(data: Path, asked: TrainOptions, cluster: Cluster) -> TrainingResult:
 
 def _trained_teacher(data: Path, options: TrainOptions, spec: DetectorSpec, cluster: Cluster) -> Teacher:
     if cluster.leads:
-        console.print(f"First the teacher, in {options.out}.")
+        console.print(f"First the teacher, for {options.steps:,} steps, in {options.out}.")
     best = _train(data, options, cluster).best
     # Processes on other machines may not see the leader's folder.
     snapshot = cluster.on_leader(lambda: Teacher.read(best, spec, torch.device("cpu")).snapshot())

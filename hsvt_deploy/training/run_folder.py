@@ -67,9 +67,15 @@ class RunFolder:
         return self._description.exists()
 
     @property
+    def _owns_teacher(self) -> bool:
+        """A run that a user put in that place is not this one's to remove."""
+        begun = self._is_begun and self.teacher._is_begun
+        return begun and bool(self._read_description()["options"].get("teacher_steps"))
+
+    @property
     def _holds_work(self) -> bool:
         saved = any(path.exists() for path in (self.best, self.last, self._snapshot))
-        return saved or (self.teacher._is_begun and self.teacher._holds_work)
+        return saved or (self._owns_teacher and self.teacher._holds_work)
 
     def settle_options(self, asked: TrainOptions) -> TrainOptions:
         """The options to train with: those asked for or, on resuming, those that the run began with."""
@@ -83,11 +89,12 @@ class RunFolder:
             return options
         if not asked.overwrite and self._holds_work:
             raise InputError(f"{self.path}: holds a run; add --resume or --overwrite, or choose another folder")
+        replaced = (self, self.teacher) if self._owns_teacher else (self,)
         for path in filter(None, (asked.init, asked.teacher)):
-            if path.resolve().parent in (self.path.resolve(), self.teacher.path.resolve()):
+            if any(path.resolve().parent == run.path.resolve() for run in replaced):
                 raise InputError(f"{path}: lies in the run that would be replaced; choose another --out")
-        if asked.teacher_steps:
-            files_written_by("train", self.teacher.path)
+        if asked.teacher_steps and not self._owns_teacher and files_written_by("train", self.teacher.path):
+            raise InputError(f"{self.teacher.path}: holds another run, where this one's teacher would go; move it")
         return asked
 
     def load_snapshot(self, data: TrainingData) -> dict[str, Any] | None:
@@ -133,7 +140,7 @@ class RunFolder:
             self.path.rmdir()
 
     def _clear(self) -> None:
-        if self.teacher._is_begun:
+        if self._owns_teacher:
             self.teacher._remove()
         for path in self._files:
             path.unlink(missing_ok=True)

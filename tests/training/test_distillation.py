@@ -73,6 +73,8 @@ def test_a_run_with_its_own_teacher_resumes_at_any_moment(refused, scenes, tmp_p
     hsvt_deploy.train(scenes, out=broken, overwrite=True, teacher=whole / "teacher/best.safetensors", **options)
     torch.testing.assert_close(weights(broken), weights(whole), rtol=0, atol=0)
 
+    inside = ("--teacher", whole / "teacher/best.safetensors")
+    refused("train", scenes, "--out", whole, "--overwrite", *inside, naming=["would be replaced"])
     hsvt_deploy.train(scenes, out=whole, overwrite=True, **options)
     assert not (whole / "teacher").exists()
     assert not torch.equal(*(weights(run)["stage1.downsample.weight"] for run in (broken, whole)))
@@ -92,11 +94,15 @@ def test_a_teacher_that_does_not_fit_is_refused(refused, scenes, tmp_path, flags
     assert not (tmp_path / "run").exists()
 
 
-def test_a_users_folder_named_teacher_is_left_alone(hsvt, refused, scenes, tmp_path):
-    train = ("train", scenes, "--steps", 1, "--width", 0.25, "--out", tmp_path, "--overwrite")
-    hsvt(*train)
-    (tmp_path / "teacher").mkdir()
-    own = shutil.copy(SHIPPED_CHECKPOINT, tmp_path / "teacher/best.safetensors")
-    refused(*train, "--teacher-steps", 1, naming=[tmp_path / "teacher", "did not write"])
+@pytest.mark.parametrize("is_a_run", [False, True])
+def test_a_users_folder_named_teacher_is_left_alone(hsvt, refused, scenes, tmp_path, is_a_run):
+    train, own = ("train", scenes, "--steps", 1, "--width", 0.25, "--overwrite"), tmp_path / "teacher/best.safetensors"
+    hsvt(*train, "--out", tmp_path)
+    if is_a_run:
+        hsvt(*train, "--out", own.parent)
+    else:
+        own.parent.mkdir()
+        shutil.copy(SHIPPED_CHECKPOINT, own)
+    refused(*train, "--out", tmp_path, "--teacher-steps", 1, naming=[own.parent])
     assert (tmp_path / "best.safetensors").exists()
-    assert hsvt(*train).exit_code == 0 and own.exists()
+    assert hsvt(*train, "--out", tmp_path, "--teacher", own).exit_code == 0 and own.exists()
