@@ -15,7 +15,7 @@ from hsvt_deploy.model.hsvt import HsVT
 from hsvt_deploy.model.memory import State
 from hsvt_deploy.spec import DetectorSpec
 from hsvt_deploy.training.acceleration import accelerate
-from hsvt_deploy.training.loss import IOU_LOSS_WEIGHT, box_iou
+from hsvt_deploy.training.loss import box_iou, iou_loss
 from hsvt_deploy.training.warm_start import newly_spiking
 
 _STATE_PREFIX = "teacher/"
@@ -89,5 +89,5 @@ def distillation_loss(student: Predictions, teacher: Predictions) -> Tensor:
         for each in (student, teacher)
     )
     divergence = cross_entropy - entropy
-    of_objects = IOU_LOSS_WEIGHT * (1 - box_iou(student.boxes, teacher.boxes) ** 2) + divergence[..., 1:].sum(-1)
+    of_objects = iou_loss(box_iou(student.boxes, teacher.boxes)) + divergence[..., 1:].sum(-1)
     return (divergence[..., 0] + weights * of_objects).sum() / weights.sum().clamp(min=1)

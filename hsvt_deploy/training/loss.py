@@ -11,7 +11,7 @@ from hsvt_deploy.model.head import Predictions
 _CENTRE_RADIUS = 1.5  # in strides
 _TOP_CANDIDATES = 10
 _IOU_COST_WEIGHT = 3.0
-IOU_LOSS_WEIGHT = 5.0
+_IOU_LOSS_WEIGHT = 5.0
 
 
 class Loss(NamedTuple):
@@ -33,10 +33,14 @@ def detection_loss(predictions: Predictions, labels: Tensor) -> Loss:
     class_targets = functional.one_hot(matched[:, 4].long(), class_logits.shape[-1]) * iou.detach()[:, None]
     count = max(len(frame), 1)
     return Loss(
-        iou=IOU_LOSS_WEIGHT * (1 - iou**2).sum() / count,
+        iou=iou_loss(iou).sum() / count,
         objectness=functional.binary_cross_entropy_with_logits(objectness, is_object, reduction="sum") / count,
         classes=functional.binary_cross_entropy_with_logits(class_logits, class_targets, reduction="sum") / count,
     )
+
+
+def iou_loss(iou: Tensor) -> Tensor:
+    return _IOU_LOSS_WEIGHT * (1 - iou**2)
 
 
 @torch.no_grad()
