@@ -11,7 +11,6 @@ from hsvt_deploy.model.checkpoint import Checkpoint, load_checkpoint, save_check
 from hsvt_deploy.model.hsvt import HsVT
 from hsvt_deploy.options import gather_options
 from hsvt_deploy.progress import console
-from hsvt_deploy.spec import DetectorSpec
 from hsvt_deploy.training.cluster import Cluster, join_cluster
 from hsvt_deploy.training.data import TrainingData, survey
 from hsvt_deploy.training.distillation import Teacher
@@ -44,13 +43,13 @@ def train(data: str | Path, config: str | Path | None = None, **options: Any) ->
         return _train(Path(data), asked, cluster)
 
 
-def _train(data: Path, asked: TrainOptions, cluster: Cluster) -> TrainingResult:
+def _train(data: Path, asked: TrainOptions, cluster: Cluster, surveyed: TrainingData | None = None) -> TrainingResult:
     folder = RunFolder(asked.out)
     settings = cluster.on_leader(lambda: folder.settle_options(asked))
     donor = Donor.read(settings.init) if settings.init and not (settings.resume and folder.can_resume) else None
     if donor:
         settings = gather_options(TrainOptions, None, donor.architecture | settings.model_dump(exclude_unset=True))
-    dataset = cluster.on_leader(lambda: survey(data, settings, donor.spec if donor else None))
+    dataset = surveyed or cluster.on_leader(lambda: survey(data, settings, donor.spec if donor else None))
     settings = settings.model_copy(update=dataset.settled_options())
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
@@ -64,7 +63,7 @@ def _train(data: Path, asked: TrainOptions, cluster: Cluster) -> TrainingResult:
     cluster.on_leader(lambda: folder.begin(settings, dataset, transfer))
     try:
         if settings.teacher_steps and not learner.teacher:
-            learner.teacher = _trained_teacher(data, settings.for_teacher(folder.teacher.path), dataset.spec, cluster)
+            learner.teacher = _trained_teacher(data, settings.for_teacher(folder.teacher.path), dataset, cluster)
         if learner.teacher and not learner.step and not donor:
             learner.teacher.endow(model)
         _Loop(learner, dataset, settings, folder, cluster).run(transfer)
@@ -76,12 +75,12 @@ def _train(data: Path, asked: TrainOptions, cluster: Cluster) -> TrainingResult:
     return TrainingResult(folder.best, record["step"], record.get("map"), record.get("map50"))
 
 
-def _trained_teacher(data: Path, options: TrainOptions, spec: DetectorSpec, cluster: Cluster) -> Teacher:
+def _trained_teacher(data: Path, options: TrainOptions, dataset: TrainingData, cluster: Cluster) -> Teacher:
     if cluster.leads:
         console.print(f"First the teacher, for {options.steps:,} steps, in {options.out}.")
-    best = _train(data, options, cluster).best
+    best = _train(data, options, cluster, dataset).best
     # Processes on other machines may not see the leader's folder.
-    snapshot = cluster.on_leader(lambda: Teacher.read(best, spec, torch.device("cpu")).snapshot())
+    snapshot = cluster.on_leader(lambda: Teacher.read(best, dataset.spec, torch.device("cpu")).snapshot())
     return Teacher.restored(snapshot, cluster.device)
 
 
