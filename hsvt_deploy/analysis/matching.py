@@ -7,6 +7,7 @@ far smaller, but is reached only through `_evalImgs_cpp` (version 1.8).
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from faster_coco_eval.core.cocoeval import Params
 from faster_coco_eval.faster_eval_api_cpp import COCOevalAccumulate
 
 from hsvt_deploy.analysis.protocols import find_protocol
-from hsvt_deploy.events.labels.boxes import Boxes
+from hsvt_deploy.events.labels.boxes import CROWD_FIELD, Boxes
 
 IOU_THRESHOLDS = 10
 _FRAMES_AT_ONCE = 100
@@ -31,9 +32,10 @@ class Matches:
         rules = find_protocol(protocol)
         for labels, detections in recordings:
             labels = rules.select(labels)
-            times_us = np.unique(labels["t"])
+            objects = labels[~_is_crowd(labels)]
+            times_us = np.unique(objects["t"])
             self.frames_by_recording.append(len(times_us))
-            self.labels.update(labels["class_id"].tolist())
+            self.labels.update(objects["class_id"].tolist())
             labels, detections = _by_time(labels), _by_time(detections)
             for start in range(0, len(times_us), _FRAMES_AT_ONCE):
                 own = times_us[start : start + _FRAMES_AT_ONCE]
@@ -89,6 +91,10 @@ def _narrow(params: Any) -> Any:
     return params
 
 
+def _is_crowd(boxes: Boxes) -> np.ndarray:
+    return boxes[CROWD_FIELD] if CROWD_FIELD in (boxes.dtype.names or ()) else np.zeros(len(boxes), bool)
+
+
 def _by_time(boxes: Boxes) -> Boxes:
     in_order = (boxes["t"][1:] >= boxes["t"][:-1]).all()
     return boxes if in_order else boxes[np.argsort(boxes["t"], kind="stable")]
@@ -103,8 +109,8 @@ def _annotations(boxes: Boxes, times_us: np.ndarray) -> list[dict[str, Any]]:
     images = np.searchsorted(times_us, boxes["t"]).tolist()
     rows = boxes[["x", "y", "w", "h", "class_id", "class_confidence"]].tolist()
     return [
-        {"id": number, "image_id": image, "category_id": class_id, "score": confidence, "iscrowd": 0}
+        {"id": number, "image_id": image, "category_id": class_id, "score": confidence, "iscrowd": int(is_crowd)}
         | {"bbox": [x, y, w, h], "area": w * h}
         # Ids start at 1: COCO takes 0 for "no match".
-        for number, (image, (x, y, w, h, class_id, confidence)) in enumerate(zip(images, rows, strict=True), start=1)
+        for number, image, is_crowd, (x, y, w, h, class_id, confidence) in zip(count(1), images, _is_crowd(boxes), rows)
     ]

@@ -9,8 +9,9 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.recfunctions import append_fields
 
-from hsvt_deploy.events.labels.boxes import Boxes, make_boxes
+from hsvt_deploy.events.labels.boxes import CROWD_FIELD, Boxes, make_boxes
 from hsvt_deploy.spec import MAX_CLASSES, Size
 
 MAX_BOXES = 5_000_000
@@ -18,7 +19,7 @@ MAX_BOXES = 5_000_000
 Rectangle = tuple[float, float, float, float]
 """The values are left, top, width and height."""
 
-_COLUMNS = 8
+_COLUMNS = 9
 
 
 class Image(NamedTuple):
@@ -60,17 +61,29 @@ class Annotations:
         self.images.append(image)
         return len(self.images) - 1
 
-    def add_box(self, image: int, box: Rectangle, class_name: str, track: int = 0, confidence: float = 1) -> None:
+    def add_box(
+        self, image: int, box: Rectangle, class_name: str, track: int = 0, confidence: float = 1, is_crowd: bool = False
+    ) -> None:
         self.check_room(1)
-        self._rows.extend((image, *box, self.add_class(class_name), confidence, track))
+        self._rows.extend((image, *box, self.add_class(class_name), confidence, track, is_crowd))
 
     def check_room(self, boxes: int) -> None:
         if len(self._rows) // _COLUMNS + boxes > MAX_BOXES:
             raise ValueError(f"it has over {MAX_BOXES:,} boxes")
 
     def boxes(self) -> Boxes:
-        """Return every box, with its image's index as `t`."""
+        """Return every object's box, with its image's index as `t`."""
+        return self._boxes(crowds=False)
+
+    def boxes_and_crowds(self) -> Boxes:
+        """Return the objects' boxes and then the crowds', which the further field `CROWD_FIELD` marks."""
+        objects, crowds = self._boxes(crowds=False), self._boxes(crowds=True)
+        is_crowd = np.repeat([False, True], [len(objects), len(crowds)])
+        return np.asarray(append_fields(np.concatenate([objects, crowds]), CROWD_FIELD, is_crowd, usemask=False))
+
+    def _boxes(self, crowds: bool) -> Boxes:
         rows = np.array(self._rows).reshape(-1, _COLUMNS)
+        rows = rows[rows[:, 8] == crowds]
         fields = {"t": rows[:, 0], "class_id": rows[:, 5], "class_confidence": rows[:, 6], "track_id": rows[:, 7]}
         return make_boxes(rows[:, 1:3], rows[:, 3:5], **fields)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from hsvt_deploy.errors import InputError
 from hsvt_deploy.events.labels.annotations import Annotations, match_videos
-from hsvt_deploy.events.labels.boxes import as_boxes, boxes_at, check_class_ids
+from hsvt_deploy.events.labels.boxes import boxes_at, check_class_ids
 from hsvt_deploy.events.labels.cvat import ROOT_TAG
 from hsvt_deploy.events.labels.frame_labels import (
     FrameLabels,
@@ -74,7 +74,10 @@ def read_labels_by_image(path: Path) -> dict[str, FrameLabels]:
 
 
 def read_timed_labels(path: Path) -> FrameLabels:
-    """Read COCO labels with the ids of our COCO results: `image_id` is the time, and `category_id` the class id + 1."""
+    """Read COCO labels for scoring, with their crowds.
+
+    They have the ids of our COCO results: `image_id` is the time, and `category_id` the class id + 1.
+    """
     with reading_labels(path):
         found = read_annotations(path)
         if not found or not found.image_ids or not all(key.isdecimal() for key in found.image_ids):
@@ -82,10 +85,11 @@ def read_timed_labels(path: Path) -> FrameLabels:
                 f"{path}: its frames have no times; `hsvt convert` gives them those of their video, and COCO's image "
                 "ids may be times in microseconds"
             )
+        del found.left_out["crowd_boxes"]
         _remark_left_out(found, path)
-        boxes, classes = found.boxes(), found.classes
+        boxes, classes = found.boxes_and_crowds(), found.classes
         boxes["t"] = np.array([int(key) for key in found.image_ids], np.int64)[boxes["t"]]
-        labels = FrameLabels(found.format, as_boxes(boxes), classes, left_out=found.left_out, numbered=False)
+        labels = FrameLabels(found.format, boxes[np.argsort(boxes["t"], kind="stable")], classes, numbered=False)
     names = {key: classes[class_id] for key, class_id in found.category_ids.items()}
     if not all(key.isdecimal() and 1 <= int(key) <= MAX_CLASSES for key in names):
         return labels

@@ -31,6 +31,9 @@ BOX_DTYPE = np.dtype(
 
 Boxes = NDArray[np.void]
 
+CROWD_FIELD = "is_crowd"
+"""Labels that are only scored may have this further field. A detection within a crowd is neither true nor false."""
+
 _HEADER_BLOCK_BYTES = 256
 _MAX_HEADER_BYTES = 39 * _HEADER_BLOCK_BYTES  # `np.load` refuses a header of over 10,000 bytes
 _PREAMBLE_BYTES = np.lib.format.MAGIC_LEN + 2

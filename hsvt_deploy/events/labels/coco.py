@@ -16,7 +16,7 @@ from hsvt_deploy.spec import MAX_CLASSES
 
 
 def read_coco(path: Path) -> Annotations:
-    """Crowds are left out: such a box surrounds many objects, and is none of them."""
+    """Crowds are set apart: such a box surrounds many objects, and is none of them."""
     try:
         content = json.loads(path.read_bytes(), object_hook=_without_outline)
     except json.JSONDecodeError as error:
@@ -53,11 +53,11 @@ def _annotations(content: dict[str, Any]) -> Annotations:
     found.image_ids = list(images)
     found.category_ids = {key: found.add_class(name) for key, name in names.items()}
     for entry in content["annotations"]:
-        if entry.get("iscrowd") not in (None, 0, "0") or entry.get("ignore") not in (None, 0, "0"):
-            found.left_out["crowd_boxes"] += 1
-        elif not entry.get("bbox"):
-            found.left_out["other_shapes"] += 1
-        else:
+        is_crowd = any(entry.get(key) not in (None, 0, "0") for key in ("iscrowd", "ignore"))
+        if is_crowd or not entry.get("bbox"):
+            found.left_out["crowd_boxes" if is_crowd else "other_shapes"] += 1
+        # An ignored region may belong to no class, and then affects no class's score.
+        if entry.get("bbox") and not (is_crowd and str(entry.get("category_id")) not in names):
             for key, known in (("image_id", images), ("category_id", names)):
                 if str(entry[key]) not in known:
                     raise ValueError(f"an annotation has the {key} {entry[key]}, which the file does not list")
@@ -72,6 +72,7 @@ def _annotations(content: dict[str, Any]) -> Annotations:
                 names[str(entry["category_id"])],
                 int(track) if str(track).isdecimal() else 0,
                 1 if entry.get("score") is None else float(entry["score"]),
+                is_crowd,
             )
     return found
 

@@ -77,21 +77,22 @@ def test_inspect_counts_what_is_left_out(outside_data):
     assert (facts[0]["crowd_boxes"], facts[1]["outside_boxes"], facts[1]["first_frame"]) == (1, 2, 11)
 
 
-def test_score_takes_coco_labels_as_pycocotools_does(tmp_path, refused):
+@pytest.mark.parametrize("crowds", [0, 1, 12])
+def test_score_takes_coco_labels_as_pycocotools_does(tmp_path, refused, crowds):
     rng = np.random.default_rng(0)
     boxes = [
         {"image_id": 100 - n % 5, "category_id": int(rng.choice([2, 10])), "bbox": rng.uniform(5, 25, 4).tolist()}
         for n in range(40)
     ]
     results = [box | {"bbox": (box["bbox"] + rng.normal(0, 1, 4)).tolist(), "score": rng.random()} for box in boxes]
-    labels = write(
-        tmp_path, coco(list("abcde"), [box | {"id": n + 1, "area": 9, "iscrowd": 0} for n, box in enumerate(boxes)])
-    )
+    boxes = [box | {"id": n + 1, "area": 9, "iscrowd": int(n < crowds)} for n, box in enumerate(boxes)]
+    labels = write(tmp_path, coco(list("abcde"), boxes))
     (tmp_path / "found.json").write_text(json.dumps(results))
     truth = COCO(labels)
     evaluation = COCOeval(truth, truth.loadRes(str(tmp_path / "found.json")), "bbox")
     evaluation.evaluate(), evaluation.accumulate(), evaluation.summarize()
     assert 0.1 < score(labels, tmp_path / "found.json").map == pytest.approx(evaluation.stats[0], abs=1e-6)
+    assert score(labels, tmp_path / "found.json").labels == 40 - crowds
     refused("score", tmp_path / "found.json", labels, naming=["swapped"])
     refused("score", write(tmp_path, cvat(track(box(0, 0)))), tmp_path / "found.json", naming=["have no times"])
 
