@@ -1,8 +1,8 @@
-"""Removes background noise from a window's histogram.
+"""Removes hot pixels and background noise from a window's histogram.
 
-The filter measures the window's background rate, and keeps a pixel's events only where its neighbourhood
-has more of that polarity than the background explains. A window without background passes unchanged.
-It remembers nothing between windows.
+A pixel is hot if it fires through much of the window while its neighbours are quiet. The filter then measures the
+window's background rate, and keeps a pixel's events only where its neighbourhood has more of that polarity than the
+background explains. It remembers nothing between windows.
 """
 
 import math
@@ -17,6 +17,8 @@ QUIET_SHARE = 0.25
 """At least this share of the tiles is taken to show nothing but background."""
 TOLERATED_EVENTS = 0.002
 """The filter lets this much background pass, in events of one polarity a pixel a window."""
+HOT_BINS = 5
+"""A hot pixel fires in at least this many time bins. With fewer, a real sensor's bursts would count too."""
 
 _NEIGHBOURHOOD = 9
 
@@ -27,13 +29,16 @@ def filtered_for(spec: DetectorSpec, histogram: Histogram) -> Histogram:
 
 
 def without_noise(histogram: Histogram) -> Histogram:
-    """Return the histogram (20, height, width) with the pixels cleared that lack support. The argument is unchanged."""
-    polarities = np.ascontiguousarray(histogram).reshape(2, TIME_BINS, *histogram.shape[1:])
-    supports = [least_support(background_rate(fired)) for fired in polarities.max(axis=1) > 0]
-    if max(supports) == 1:
-        return histogram
-    kept = _events_nearby(polarities) >= np.array(supports, np.uint16)[:, None, None]
-    return (polarities * kept.view(np.uint8)[:, None]).reshape(histogram.shape)
+    """Return a copy of the histogram (20, height, width) without the hot pixels and those that lack support."""
+    filtered = np.array(histogram, order="C")
+    polarities = filtered.reshape(2, TIME_BINS, *histogram.shape[1:])
+    counts = polarities.sum(axis=1, dtype=np.uint16)
+    rows, columns = _hot_pixels(polarities, counts[0] + counts[1])
+    filtered[:, rows, columns] = counts[:, rows, columns] = 0
+    for bins, own in zip(polarities, counts, strict=True):
+        if (support := least_support(background_rate(own > 0))) > 1:
+            bins *= (_events_nearby(own) >= support).view(np.uint8)
+    return filtered
 
 
 def background_rate(fired: np.ndarray) -> float:
@@ -61,8 +66,16 @@ def least_support(rate: float) -> int:
     return support
 
 
-def _events_nearby(polarities: np.ndarray) -> np.ndarray:
-    """Count the events of each polarity in the 3x3 pixels around each pixel."""
-    counts = np.pad(polarities.sum(axis=1, dtype=np.uint16), ((0, 0), (1, 1), (1, 1)))
-    in_columns = counts[:, :-2] + counts[:, 1:-1] + counts[:, 2:]
-    return in_columns[..., :-2] + in_columns[..., 1:-1] + in_columns[..., 2:]
+def _hot_pixels(polarities: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows and columns of the pixels that fire in `HOT_BINS` bins, and more than all their neighbours."""
+    suspects = np.flatnonzero((events >= HOT_BINS) & (2 * events > _events_nearby(events)))
+    rows, columns = np.divmod(suspects, events.shape[1])
+    is_hot = polarities[:, :, rows, columns].any(axis=0).sum(axis=0) >= HOT_BINS
+    return rows[is_hot], columns[is_hot]
+
+
+def _events_nearby(counts: np.ndarray) -> np.ndarray:
+    """Sum the counts (height, width) of the 3x3 pixels around each pixel."""
+    padded = np.pad(counts, 1)
+    in_columns = padded[:-2] + padded[1:-1] + padded[2:]
+    return in_columns[:, :-2] + in_columns[:, 1:-1] + in_columns[:, 2:]

@@ -74,7 +74,7 @@ def add_noise(canvas: np.ndarray, clip: Clip, window_us: int, options: TrainOpti
     noise = SensorNoise(level, Size(canvas.shape[2], canvas.shape[1]), excerpt.view_seed)
     for frame, histogram in enumerate(canvas.transpose(0, 3, 1, 2), excerpt.start):
         noise.add_to_histogram(histogram, frame * window_us, (frame + 1) * window_us)
-        if options.noise_filter and background:
+        if options.noise_filter and (background or hot):
             histogram[:] = without_noise(histogram)
 
 

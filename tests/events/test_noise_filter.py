@@ -37,6 +37,16 @@ def test_a_busy_scene_without_background_passes_unchanged_with_its_lone_events()
     assert np.array_equal(without_noise(histogram), histogram)
 
 
+def test_a_hot_pixel_goes_but_a_burst_and_a_thin_line_stay():
+    scene = np.zeros((20, 32, 48), np.uint8)
+    scene[2:6, 3, 3] = 10
+    scene[:10, 10, 5:30] = 1
+    noisy = scene.copy()
+    noisy[:10:2, 0, 47] = 1
+    noisy[[0, 1, 12, 13, 19], 20, 20] = 1
+    assert np.array_equal(without_noise(noisy), scene)
+
+
 @pytest.mark.parametrize("hz", [2, 5, 20])
 def test_an_edge_stays_and_most_of_the_background_goes(hz):
     noisy = noise(NoiseLevel(hz, hot_share=0.001))
@@ -51,10 +61,13 @@ def test_an_edge_stays_and_most_of_the_background_goes(hz):
 @pytest.mark.parametrize("seed", range(12))
 def test_any_size_and_layout_gives_scipys_neighbourhoods_for_each_polarity(seed):
     rng = np.random.default_rng(seed)
-    level = NoiseLevel(rng.uniform(0, 100), on_share=rng.random())
+    level = NoiseLevel(100 * rng.random() ** 2, 0.1 * rng.random(), rng.random())
     histogram = noise(level, Size(*rng.integers(1, 90, 2).tolist()), seed)
+    events = histogram.sum(axis=0, dtype=int)
+    in_neighbours = ndimage.convolve(events, [[1, 1, 1], [1, 0, 1], [1, 1, 1]], mode="constant")
+    is_hot = (events > in_neighbours) & (np.count_nonzero(histogram[:10] + histogram[10:], axis=0) >= 5)
     expected = []
-    for bins in histogram[:10], histogram[10:]:
+    for bins in histogram[:10] * ~is_hot, histogram[10:] * ~is_hot:
         nearby = ndimage.convolve(bins.sum(axis=0, dtype=int), np.ones((3, 3), int), mode="constant")
         expected.append(bins * (nearby >= least_support(background_rate(bins.any(axis=0)))))
     assert np.array_equal(without_noise(np.asfortranarray(histogram)), np.concatenate(expected))
