@@ -68,6 +68,10 @@ class Tolerance(Record):
             return self.model_copy(update={"dense_error": 0.1, "map": max(self.map, 0.01), "map_may_rise": True})
         return self.model_copy(update={"dense_error": 0.02}) if precision == "fp16" else self
 
+    def for_random_inputs(self, precision: str) -> "Tolerance":
+        """On these, int8 rounds only its weights, which for HsVT causes up to half of the error allowed."""
+        return self.model_copy(update={"dense_error": 0.05}) if precision == "int8" else self.for_precision(precision)
+
     def judge_map(self, difference: float, labels: int | None, interval: tuple[float, float] | None) -> Verdict:
         """Judge a run's mAP less the reference's. With `labels` None, every difference beyond the tolerance fails.
 

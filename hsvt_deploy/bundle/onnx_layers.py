@@ -15,6 +15,8 @@ from hsvt_deploy.errors import reading
 
 LARGEST_INT8_WEIGHT = 64
 """On x86 without VNNI, ONNX Runtime adds two products in 16 bits, where larger weights saturate without a warning."""
+LSTM_GATES, ATTENTION_PROJECTIONS = 4, 3
+"""`model.onnx` has one layer for each of an LSTM's gates, and for each of attention's q, k and v."""
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
 _PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", *_RECURRENT)
@@ -58,6 +60,12 @@ def in_channel_blocks(weight: np.ndarray) -> list[np.ndarray]:
     """Split a convolution's input channels after their last multiple of 16, as `model.onnx` does for its stem."""
     whole = weight.shape[1] // 16 * 16
     return np.split(weight, [whole], axis=1) if weight.ndim == 4 and 0 < whole < weight.shape[1] else [weight]
+
+
+def can_hold(whole: tuple[int, ...], part: tuple[int, ...]) -> bool:
+    """Tell whether weights of the shape `part` can be those of the shape `whole`, or one of their equal parts."""
+    splits = (LSTM_GATES, ATTENTION_PROJECTIONS) if len(part) == 2 else ()
+    return whole == part or any(whole == (part[0], count * part[1]) for count in splits)
 
 
 def _layer(node: ir.Node, section: int) -> OnnxLayer:

@@ -18,6 +18,7 @@ from hsvt_deploy.bundle.manifest import MANIFEST_FILE
 from hsvt_deploy.bundle.onnx_layers import (
     LARGEST_INT8_WEIGHT,
     OnnxLayer,
+    can_hold,
     in_channel_blocks,
     read_onnx_layers,
     with_unrounded_activations,
@@ -36,7 +37,6 @@ from hsvt_deploy.tracing.step_graph import StepGraph
 _PROBE_FRAMES = 2  # The second shows whether the first passed its state on.
 _PROBE_MEAN_COUNT = 0.3
 _COARSER = ("fp32", "fp16", "int8")
-_INT8_PROBE_ERROR = 0.05  # The rounding of HsVT's weights alone causes up to half of this.
 _RELATIVE_ERROR = {np.dtype(np.float16): 1e-3}  # For other types it is 1e-5: a few roundings in float32.
 
 
@@ -90,10 +90,9 @@ class _UnroundedSessionMaker(SessionMaker):
 def compare_files(bundle: Bundle, files: BundleFiles, reference: ReferenceRun) -> FileFindings:
     manifest, found = bundle.manifest, FileFindings([], [], [])
     if "onnx" not in manifest.lacks:
-        tolerance, weights = Tolerance().for_precision(manifest.precision), list(_model_weights(reference.traced.step))
-        maker = SessionMaker()
-        if manifest.precision == "int8":
-            tolerance, maker = Tolerance(dense_error=_INT8_PROBE_ERROR), _UnroundedSessionMaker()
+        tolerance = Tolerance().for_random_inputs(manifest.precision)
+        weights = list(_model_weights(reference.traced.step))
+        maker = _UnroundedSessionMaker() if manifest.precision == "int8" else SessionMaker()
         for whole, findings in ((True, found.whole_model), (False, found.partitions)):
             probed = probe(reference, OnnxIsolation(bundle, whole, reference, tolerance, maker))
             named = {WHOLE_MODEL: manifest.whole_model} if whole else {p.name: p.file for p in manifest.ann_partitions}
@@ -213,11 +212,6 @@ def _model_weights(step: StepGraph) -> Iterator[tuple[str, np.ndarray]]:
             yield from ((name, each) for each in blocks)
 
 
-def _can_hold(whole: tuple[int, ...], part: tuple[int, ...]) -> bool:
-    """The whole model's file has one layer for each of an LSTM's four gates, and for attention's q, k and v."""
-    return whole == part or (len(part) == 2 and whole in ((part[0], 3 * part[1]), (part[0], 4 * part[1])))
-
-
 def _like(found: np.ndarray, own: np.ndarray) -> np.ndarray:
     """Return the columns of `own` that are nearest to those of `found`. The random inputs check their order."""
     if own.shape == found.shape:
@@ -231,7 +225,7 @@ def _changed_weights(layers: list[OnnxLayer], weights: list[tuple[str, np.ndarra
     changed = []
     for layer in layers:
         if (found := layer.weight) is not None and found.ndim > 1:
-            candidates = [(name, _like(found, own)) for name, own in weights if _can_hold(own.shape, found.shape)]
+            candidates = [(name, _like(found, own)) for name, own in weights if can_hold(own.shape, found.shape)]
             step = layer.weight_step
             # A look at the first row spares most of the full comparisons.
             likely = (own for _, own in candidates if step is not None or _matching(found[0], own[0]).all())

@@ -10,9 +10,8 @@ import numpy as np
 from onnx_ir import DataType
 from onnxscript.rewriter.pattern import RewriteRule
 
+from hsvt_deploy.bundle.onnx_layers import ATTENTION_PROJECTIONS, LSTM_GATES
 from hsvt_deploy.export.simplification import constant_array, stored
-
-_GATES, _PROJECTIONS = 4, 3
 
 
 def _layer(op: Any, x: Any, weight: Any, bias: Any) -> Any:
@@ -48,23 +47,25 @@ def _layers(op: Any, x: Any, weight: Any, bias: Any, result: Any, parts: int, wi
 
 
 def _gates(op: Any, x: Any, weight: Any, bias: Any) -> Any:
-    return op.Split(_layer(op, x, weight, bias), _allow_other_inputs=True, _outputs=["first", *[None] * (_GATES - 1)])
+    return op.Split(
+        _layer(op, x, weight, bias), _allow_other_inputs=True, _outputs=["first", *[None] * (LSTM_GATES - 1)]
+    )
 
 
 def _are_gates(context: Any, weight: Any, bias: Any, result: Any, first: Any, **_: Any) -> bool:
-    return _has_equal_parts(weight, bias, first, axis=-1) and _GATES * first.shape[-1] == bias.shape[0]
+    return _has_equal_parts(weight, bias, first, axis=-1) and LSTM_GATES * first.shape[-1] == bias.shape[0]
 
 
 def _gate_layers(op: Any, first: Any, result: Any, **layer: Any) -> Any:
     sides = stored(op, f"{result.name}.part_sides", first.shape.numpy())
     return [
-        op.Reshape(each, sides) for each in _layers(op, **layer, result=result, parts=_GATES, width=first.shape[-1])
+        op.Reshape(each, sides) for each in _layers(op, **layer, result=result, parts=LSTM_GATES, width=first.shape[-1])
     ]
 
 
 def _projections(op: Any, x: Any, weight: Any, bias: Any) -> Any:
     grouped = op.Reshape(op.Transpose(_layer(op, x, weight, bias), _outputs=["moved"]), _allow_other_inputs=True)
-    return op.Split(grouped, _allow_other_inputs=True, _outputs=["first", *[None] * (_PROJECTIONS - 1)])
+    return op.Split(grouped, _allow_other_inputs=True, _outputs=["first", *[None] * (ATTENTION_PROJECTIONS - 1)])
 
 
 def _are_projections(context: Any, weight: Any, bias: Any, result: Any, moved: Any, first: Any, **_: Any) -> bool:
@@ -75,7 +76,7 @@ def _are_projections(context: Any, weight: Any, bias: Any, result: Any, moved: A
     return (
         order is not None
         and len(order) > 3
-        and (result.shape[-2], prod(result.shape[-3:])) == (_PROJECTIONS, bias.shape[0])
+        and (result.shape[-2], prod(result.shape[-3:])) == (ATTENTION_PROJECTIONS, bias.shape[0])
         and prod(moved.shape[: order.index(len(order) - 2)]) == first.shape[0]
     )
 
@@ -86,7 +87,7 @@ def _projection_layers(op: Any, first: Any, result: Any, moved: Any, **layer: An
     after = stored(op, f"{moved.name}.part_sides", first.shape.numpy())
     return [
         op.Reshape(op.Transpose(op.Reshape(each, before), **moved.producer().attributes), after)
-        for each in _layers(op, **layer, result=result, parts=_PROJECTIONS, width=width)
+        for each in _layers(op, **layer, result=result, parts=ATTENTION_PROJECTIONS, width=width)
     ]
 
 

@@ -29,7 +29,7 @@ def constant_array(value: ir.Value | None) -> Any:
 
 def stored(op: Any, name: str, array: Any) -> Any:
     """Add a constant to the replacement that `op` builds."""
-    return op.initializer(ir.tensor(np.ascontiguousarray(array), name=name))
+    return op.initializer(ir.tensor(np.asarray(array, order="C"), name=name))
 
 
 def _exactly(number: float) -> Constant:
@@ -79,7 +79,7 @@ def _decay_keeps_limits_apart(context: Any, decay: Any, fired: Any, **_: Any) ->
 
 def _leaky_step_in_three_nodes(op: Any, potential: Any, decay: Any, current: Any, fired: Any) -> Any:
     """Once the decayed potential is negated, ThresholdedRelu keeps exactly the neurons that did not fire."""
-    factor = op.initializer(ir.tensor(np.array(-constant_array(decay)), name=f"{fired.name}.negated_decay"))
+    factor = stored(op, f"{fired.name}.negated_decay", -constant_array(decay))
     kept = op.ThresholdedRelu(op.Mul(potential, factor), alpha=_negated_limits(decay, fired)[1].item())
     return op.Sub(current, kept)
 
@@ -122,7 +122,7 @@ def _gain_and_offset(normalised: Any) -> tuple[np.ndarray, np.ndarray]:
 def _folded_parameters(op: Any, normalised: Any, weight: np.ndarray, bias: np.ndarray) -> list[Any]:
     """They are named after the BatchNorm's output, because two layers may share their parameters."""
     parameters = {f"{normalised.name}.weight": weight, f"{normalised.name}.bias": bias}
-    return [op.initializer(ir.tensor(array.astype(np.float32), name=name)) for name, array in parameters.items()]
+    return [stored(op, name, array.astype(np.float32)) for name, array in parameters.items()]
 
 
 def _folded_product(op: Any, x: Any, weight: Any, normalised: Any, **_: Any) -> Any:

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from hsvt_deploy.errors import InputError, describe
 from hsvt_deploy.events.labels.boxes import boxes_at, corners
 from hsvt_deploy.events.layouts.source import FrameSequence
+from hsvt_deploy.model.config import STRIDE
 from hsvt_deploy.spec import HISTOGRAM_CHANNELS, Size
 from hsvt_deploy.training.augmentation import View, add_noise
 from hsvt_deploy.training.cluster import Cluster
@@ -65,6 +66,8 @@ class BatchBuilder(Dataset[Batch]):
     def __getitem__(self, clips: list[Clip]) -> Batch:
         whole, frames = self._spec.input_size, self._options.clip_frames
         size = Size(*map(min, whole, self._crop)) if clips[0].cropped else whole
+        if max(size) <= STRIDE:  # The last map would have one position, and BatchNorm may get only one frame of it.
+            size = Size(2 * STRIDE, size.height)
         canvas = np.zeros((frames, len(clips), size.height, size.width, HISTOGRAM_CHANNELS), np.uint8)
         labels: dict[int, np.ndarray] = {}
         for slot, clip in enumerate(clips):
