@@ -32,7 +32,8 @@ class View:
     def random(cls, seed: int, source: Size, canvas: Size, targets: np.ndarray, options: TrainOptions) -> "View":
         """Draw a view. `targets` holds the (N, 4) corners of the boxes on which a crop may be placed."""
         rng = np.random.default_rng(seed)
-        scale = options.zoom ** rng.uniform(-1, 1) * options.stretch ** (rng.uniform(-0.5, 0.5) * np.array([1, -1]))
+        zoom = np.exp(rng.uniform(-np.log(options.zoom_out or options.zoom), np.log(options.zoom)))
+        scale = zoom * options.stretch ** (rng.uniform(-0.5, 0.5) * np.array([1, -1]))
         slack = canvas - scale * source
         low, high = np.minimum(slack, 0), np.maximum(slack, 0)
         shift = rng.uniform(low, high)
@@ -60,6 +61,11 @@ class View:
         size, whole_size = shown[:, 1] - shown[:, 0], moved[:, 1] - moved[:, 0]
         visible = (size.min(axis=1) >= _MIN_SIDE) & (size.prod(axis=1) >= _MIN_VISIBLE_SHARE * whole_size.prod(axis=1))
         return np.concatenate([shown.mean(axis=1), size], axis=1), visible
+
+
+def reversed_in_time(histogram: Histogram) -> Histogram:
+    """Return a window as it would be if played backwards: the last bin comes first, and ON and OFF change places."""
+    return np.ascontiguousarray(histogram[::-1])
 
 
 def add_noise(canvas: np.ndarray, clip: Clip, window_us: int, options: TrainOptions) -> None:

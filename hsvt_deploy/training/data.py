@@ -1,7 +1,7 @@
 """Indexes a dataset before training: finds the detector's spec and the labelled frames, and names every fault."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from hsvt_deploy.training.fingerprint import RecordingFingerprint, fingerprint_r
 from hsvt_deploy.training.label_selection import select_frames
 from hsvt_deploy.training.options import DEFAULT_WINDOW_MS, TrainOptions
 
+_MAX_GAP_SHARE = 0.1  # Windows that follow each other may overlap or lie apart by this share, since label times jitter.
+
 
 @dataclass(frozen=True)
 class IndexedSource:
@@ -25,6 +27,8 @@ class IndexedSource:
     labelled: np.ndarray
     """The indices of the frames whose labels are used."""
     labels_sha256: str = ""
+    reversible: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    """The labelled frames at whose time the next window starts. Played backwards, that window ends on them."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ def index_dataset(dataset: Path, options: TrainOptions, start: DetectorSpec | No
         noise_filter=options.noise_filter,
     )
     indexed_train, remarks = _index_split(train_folder, train, spec, options, training=True)
+    if options.reverse_time and not any(len(each.reversible) for each in indexed_train):
+        raise InputError(f"{train_folder}: no window starts at a label's time, which --reverse-time needs")
     indexed_val, val_remarks = _index_split(val_folder, val, spec, options, training=False) if val_folder else ([], [])
     splits = {"train": indexed_train, "val": indexed_val}
     fingerprint = fingerprint_recordings(
@@ -84,6 +90,11 @@ def _numbered_classes(sources: list[Source], start: DetectorSpec | None) -> tupl
     if start and len(start.classes) == count:
         return start.classes
     return tuple(f"class{class_id}" for class_id in range(count))
+
+
+def _followed_without_gap(frames: np.ndarray, ends_us: np.ndarray, window_us: int) -> np.ndarray:
+    gaps_us = np.diff(ends_us) - window_us
+    return np.intersect1d(frames, np.flatnonzero(np.abs(gaps_us) <= _MAX_GAP_SHARE * window_us))
 
 
 def _index_split(
@@ -103,7 +114,8 @@ def _index_split(
         usable += len(sequence.labels) - left_out.total()
         if len(labelled):
             next(sequence.histograms(int(labelled[-1])))  # A damaged file most often fails at its end.
-            indexed.append(IndexedSource(source, len(sequence), labelled, hash_labels(sequence)))
+            reversible = _followed_without_gap(labelled, sequence.ends_us, spec.window_us)
+            indexed.append(IndexedSource(source, len(sequence), labelled, hash_labels(sequence), reversible))
     remarks = describe_dropped(counts)
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
     if not (usable if training else indexed):

@@ -15,11 +15,12 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from hsvt_deploy.errors import InputError, describe
+from hsvt_deploy.events.histogram import Histogram
 from hsvt_deploy.events.labels.boxes import boxes_at, corners
 from hsvt_deploy.events.layouts.source import FrameSequence
 from hsvt_deploy.model.config import STRIDE
 from hsvt_deploy.spec import HISTOGRAM_CHANNELS, Size
-from hsvt_deploy.training.augmentation import View, add_noise
+from hsvt_deploy.training.augmentation import View, add_noise, reversed_in_time
 from hsvt_deploy.training.cluster import Cluster
 from hsvt_deploy.training.data import TrainingData
 from hsvt_deploy.training.label_selection import trainable
@@ -98,14 +99,24 @@ class BatchBuilder(Dataset[Batch]):
         targets, _ = self._labels(sequence, excerpt.anchor)
         view = View.random(excerpt.view_seed, self._spec.input_size, size, targets, self._options)
         labels = {}
-        for step, histogram in enumerate(sequence.histograms(excerpt.start, excerpt.start + len(canvas))):
-            frame = excerpt.start + step
+        for step, (histogram, frame, is_labelled) in enumerate(self._windows(excerpt, len(canvas))):
             view.paint(histogram, canvas[step], (excerpt.view_seed + frame) % 2**32)
-            if frame in self._recordings[excerpt.recording].labelled:
+            if is_labelled:
                 boxes, class_ids = self._labels(sequence, frame)
                 boxes, visible = view.map_boxes(boxes)
                 labels[step] = np.column_stack([boxes, class_ids])[visible]
         return labels
+
+    def _windows(self, excerpt: Excerpt, count: int) -> Iterator[tuple[Histogram, int, bool]]:
+        """Yield each window as it is played, the frame on whose time it ends, and whether that frame is labelled."""
+        recording, sequence = self._recordings[excerpt.recording], self._open_recording(excerpt.recording)
+        if not excerpt.backwards:
+            for frame, histogram in enumerate(sequence.histograms(excerpt.start, excerpt.start + count), excerpt.start):
+                yield histogram, frame, frame in recording.labelled
+            return
+        first = max(excerpt.start + 1 - count, 0)
+        for frame, histogram in reversed(list(enumerate(sequence.histograms(first, excerpt.start + 1), first - 1))):
+            yield reversed_in_time(histogram), frame, frame in recording.reversible
 
     def _labels(self, sequence: FrameSequence, frame: int) -> tuple[np.ndarray, np.ndarray]:
         """Return a frame's boxes as corners in the network's pixels, and their class ids."""

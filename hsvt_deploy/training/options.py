@@ -125,6 +125,8 @@ class TrainOptions(ModelConfig):
     crop_steps: float = Field(0.95, ge=0, le=1, description="Share of the steps on crops; the rest see whole frames.")
     flip: bool = Field(True, description="Mirror half of the clips.")
     zoom: float = Field(1.6, ge=1, le=4, description="Largest factor by which clips are zoomed in or out.")
+    zoom_out: float | None = Field(None, ge=1, le=4, description="Another limit for zooming out.  [default: --zoom]")
+    reverse_time: bool = Field(False, description="Play half of the clips backwards. Not for actions, such as falls.")
     stretch: float = Field(1.2, ge=1, le=2, description="Largest factor by which the aspect ratio changes.")
     overlay: float = Field(0.8, ge=0, le=1, description="Share of the clips that get a second clip's events added.")
     drop_events: float = Field(0.5, ge=0, lt=1, description="Largest share of a clip's counts that are dropped.")

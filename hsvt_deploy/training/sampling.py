@@ -5,7 +5,7 @@ its place by replaying it, and any number of loader processes give the same batc
 """
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +20,12 @@ _NOISE_START = 0.75
 class Excerpt(NamedTuple):
     recording: int
     start: int
-    """The clip's first frame."""
+    """The clip's first frame. Played backwards, the clip goes on to earlier frames."""
     anchor: int
     """The labelled frame at which the stream began. Crops are placed by its boxes."""
     view_seed: int
     """This fixes the augmentation, which stays the same along a stream."""
+    backwards: bool = False
 
 
 class Clip(NamedTuple):
@@ -70,10 +71,23 @@ class ClipSampler:
         number = int(rng.integers(self._owned.start, self._owned.stop))
         index = int(np.searchsorted(self._offsets, number, side="right")) - 1
         offset, clip_frames = self._offsets[index], self._options.clip_frames
-        labelled = self._recordings[index].labelled[: self._owned.stop - offset]
+        recording = self._recordings[index]
+        labelled = recording.labelled[: self._owned.stop - offset]
         anchor, view_seed = int(labelled[number - offset]), int(rng.integers(2**32))
-        for _, start in zip(range(length), count(max(anchor + 1 - clip_frames, 0), clip_frames)):
-            first, last = np.searchsorted(labelled, [start, start + clip_frames])
-            if first == last:
-                return
-            yield Excerpt(index, start, anchor, view_seed)
+        if self._options.reverse_time and rng.random() < 0.5 and anchor in recording.reversible:
+            # Backwards, the window after a label ends on it, and windows are counted from the recording's last.
+            last = recording.frames - 1
+            starts = _clip_starts(last - (anchor + 1), last - (recording.reversible[::-1] + 1), clip_frames)
+            excerpts = (Excerpt(index, last - start, anchor, view_seed, backwards=True) for start in starts)
+        else:
+            starts = _clip_starts(anchor, labelled, clip_frames)
+            excerpts = (Excerpt(index, start, anchor, view_seed) for start in starts)
+        yield from islice(excerpts, length)
+
+
+def _clip_starts(anchor: int, labelled: np.ndarray, clip_frames: int) -> Iterator[int]:
+    for start in count(max(anchor + 1 - clip_frames, 0), clip_frames):
+        first, last = np.searchsorted(labelled, [start, start + clip_frames])
+        if first == last:
+            return
+        yield start

@@ -6,9 +6,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hsvt_deploy import InputError
+from hsvt_deploy.events.event_array import make_events
+from hsvt_deploy.events.histogram import stacked_histogram
+from hsvt_deploy.model.hsvt import HsVT
 from hsvt_deploy.spec import Size
-from hsvt_deploy.training.augmentation import View
+from hsvt_deploy.training.augmentation import View, reversed_in_time
+from hsvt_deploy.training.cluster import Cluster
 from hsvt_deploy.training.data import IndexedSource, index_dataset
+from hsvt_deploy.training.learner import Learner
 from hsvt_deploy.training.loading import load_batches
 from hsvt_deploy.training.options import RECIPES, TrainOptions
 from hsvt_deploy.training.sampling import ClipSampler
@@ -67,6 +73,52 @@ def test_a_batch_is_the_recordings_frames_and_labels(scenes):
     found = batch.labels[batch.labelled.tolist().index(2 * 2 + 1), : len(expected)]
     np.testing.assert_allclose(found[:, 0], expected["x"] + expected["w"] / 2, atol=1e-4)
     assert found[:, 4].tolist() == expected["class_id"].tolist()
+
+
+def test_zooming_out_has_its_own_limit():
+    options, size = TrainOptions(zoom=3, zoom_out=1.5, stretch=1), Size(90, 60)
+    zooms = [View.random(seed, size, size, np.empty((0, 4)), options).scale[1] for seed in range(3000)]
+    assert np.quantile(zooms, [0, 0.5, 1]) == pytest.approx([1 / 1.5, 2**0.5, 3], rel=0.1)
+
+
+def test_a_window_played_backwards_is_that_of_the_reversed_events():
+    x, t, on = np.arange(4), np.array([0, 150, 420, 1000]), np.array([True, False, True, True])
+    forwards, backwards = make_events(t, x, x, on), make_events(1000 - t, x, x, ~on)[::-1]
+    found = reversed_in_time(stacked_histogram(forwards, Size(4, 4)))
+    assert np.array_equal(found, stacked_histogram(backwards, Size(4, 4)))
+
+
+def test_clips_played_backwards_end_on_the_labels_of_their_starts(scenes):
+    plain = {"zoom": 1, "flip": False, "overlay": 0, "drop_events": 0, "stretch": 1, "noise_hz": 0, "hot_pixels": 0}
+    options = TrainOptions(steps=30, batch=1, clip_frames=3, reverse_time=True, **plain)
+    data, directions, last = index_dataset(scenes, options), [], None
+    for batch, (clip,) in zip(load_batches(data, options), ClipSampler(data.train, options).batches(), strict=True):
+        (excerpt,) = clip.excerpts
+        directions.append(excerpt.backwards)
+        if excerpt.backwards:
+            assert not clip.continues or excerpt == last._replace(start=last.start - 3)
+            footage = data.train[excerpt.recording].source.open(data.spec)
+            assert len(batch.labelled) == min(excerpt.start, 3)
+            for step, found in zip(batch.labelled.tolist(), batch.labels, strict=True):
+                end_us = footage.ends_us[excerpt.start - step]
+                assert np.array_equal(batch.histograms[step], footage.histogram_at(end_us)[::-1])
+                expected = footage.labels[footage.labels["t"] == end_us - data.spec.window_us]
+                np.testing.assert_allclose(found[: len(expected), 0], expected["x"] + expected["w"] / 2, atol=1e-4)
+        last = excerpt
+    assert 0.2 < np.mean(directions) < 0.8
+
+
+def test_time_is_not_reversed_where_no_window_starts_at_a_label(scenes):
+    """Labels 50 ms apart give windows of 40 ms that are 50 ms apart too."""
+    with pytest.raises(InputError, match="--reverse-time"):
+        index_dataset(scenes, TrainOptions(window_ms=40, reverse_time=True))
+
+
+def test_the_smallest_crop_gives_batch_norm_two_positions(scenes):
+    options = TrainOptions(steps=1, batch=1, clip_frames=1, crop="32x32", crop_steps=1, width=0.25)
+    (batch,) = load_batches(index_dataset(scenes, options), options)
+    losses = Learner(HsVT(options.architecture(), 2), options, Cluster(torch.device("cpu"))).learn(batch)
+    assert losses["total"].isfinite()
 
 
 @pytest.mark.parametrize(("split", "shape"), [(1, (20, 40)), (2, (32, 64)), (3, (32, 64))])
