@@ -9,6 +9,7 @@ import numpy as np
 
 from hsvt_deploy.analysis.findings import Finding, FrameRef, earliest
 from hsvt_deploy.analysis.tolerance import Tolerance
+from hsvt_deploy.bundle.manifest import PREDICTION_COLUMNS
 from hsvt_deploy.tracing.circuits import TracedCircuit
 
 _CHANCE_DEVIATIONS = 2
@@ -30,6 +31,24 @@ def compare_values(
         f"which rounding does not explain (allowed: {allowed:g})"
     )
     return Finding(partition=partition, layer=layer, moment=frame, neuron=neuron, what=what)
+
+
+def compare_predictions(
+    partition: str, found: np.ndarray, expected: np.ndarray, frame: FrameRef | None, allowed: float, longest_side: int
+) -> Finding | None:
+    """Compare a detector's boxes and probabilities apart, because pixels would hide any error in the probabilities.
+
+    Sizes count up to the frame's `longest_side`. An anchor that never matched a label in training can predict a size
+    thousands of times that, which would hide the errors of all other boxes and magnify its own rounding.
+    """
+    found, expected = found.copy(), expected.copy()
+    for sizes in found[:, 2:4], expected[:, 2:4]:
+        np.minimum(sizes, longest_side, out=sizes)
+    findings = (
+        compare_values(partition, part, found[:, columns], expected[:, columns], frame, allowed)
+        for part, columns in PREDICTION_COLUMNS.items()
+    )
+    return next(filter(None, findings), None)
 
 
 def dump_finding(finding: Finding | None) -> dict[str, Any] | None:

@@ -15,8 +15,14 @@ import onnx_ir as ir
 from hsvt_deploy.analysis.findings import Finding, FrameRef
 from hsvt_deploy.analysis.tolerance import Tolerance
 from hsvt_deploy.bundle.folder import Bundle
-from hsvt_deploy.bundle.manifest import PREDICTION_COLUMNS, PREDICTIONS, AnnPartition
-from hsvt_deploy.cosimulation.agreement import circuit_agreement, compare_values, dump_finding, earlier_finding
+from hsvt_deploy.bundle.manifest import PREDICTIONS, AnnPartition
+from hsvt_deploy.cosimulation.agreement import (
+    circuit_agreement,
+    compare_predictions,
+    compare_values,
+    dump_finding,
+    earlier_finding,
+)
 from hsvt_deploy.cosimulation.reference import ReferenceRun, ReferenceStep
 from hsvt_deploy.errors import InputError, reading
 from hsvt_deploy.runtime.runs import SessionMaker, check_ports
@@ -139,6 +145,7 @@ class OnnxIsolation(Isolation):
         manifest = bundle.manifest
         self._sessions: dict[str, Session] = {}
         self._owners: dict[str, Session] = {}
+        self._input_shape = manifest.input_shape
         for partition in (
             [AnnPartition(name=WHOLE_MODEL, file=manifest.whole_model)] if whole else manifest.ann_partitions
         ):
@@ -186,11 +193,13 @@ class OnnxIsolation(Isolation):
     def _compare_dense(
         self, partition: str, name: str, found: np.ndarray, expected: np.ndarray, frame: FrameRef
     ) -> None:
-        # The columns are compared apart, because positions in pixels would hide any error in the probabilities.
-        for part, columns in (PREDICTION_COLUMNS if name == PREDICTIONS else {name: slice(None)}).items():
-            if not self.stats.dense_fault:
-                pair = found[0, ..., columns], expected[0, ..., columns]
-                self.stats.dense_fault = compare_values(partition, part, *pair, frame, self.stats.tolerance.dense_error)
+        if self.stats.dense_fault:
+            return
+        compared = found[0], expected[0], frame, self.stats.tolerance.dense_error
+        if name == PREDICTIONS:
+            self.stats.dense_fault = compare_predictions(partition, *compared, longest_side=max(self._input_shape[1:]))
+        else:
+            self.stats.dense_fault = compare_values(partition, name, *compared)
 
     def load_state(self, state: Tensors) -> bool:
         for session in self._sessions.values():
