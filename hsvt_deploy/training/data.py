@@ -74,7 +74,7 @@ def index_dataset(dataset: Path, options: TrainOptions, start: DetectorSpec | No
     )
     indexed_train, remarks = _index_split(train_folder, train, spec, options, training=True)
     if options.reverse_time and not any(len(each.reversible) for each in indexed_train):
-        raise InputError(f"{train_folder}: no window starts at a label's time, which --reverse-time needs")
+        remarks.append(f"{train_folder}: no clip is played backwards, because no window starts at a label's time.")
     indexed_val, val_remarks = _index_split(val_folder, val, spec, options, training=False) if val_folder else ([], [])
     splits = {"train": indexed_train, "val": indexed_val}
     fingerprint = fingerprint_recordings(

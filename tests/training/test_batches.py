@@ -6,7 +6,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hsvt_deploy import InputError
 from hsvt_deploy.events.event_array import make_events
 from hsvt_deploy.events.histogram import stacked_histogram
 from hsvt_deploy.model.hsvt import HsVT
@@ -110,8 +109,10 @@ def test_clips_played_backwards_end_on_the_labels_of_their_starts(scenes):
 
 def test_time_is_not_reversed_where_no_window_starts_at_a_label(scenes):
     """Labels 50 ms apart give windows of 40 ms that are 50 ms apart too."""
-    with pytest.raises(InputError, match="--reverse-time"):
-        index_dataset(scenes, TrainOptions(window_ms=40, reverse_time=True))
+    options = TrainOptions(steps=20, window_ms=40, reverse_time=True)
+    data = index_dataset(scenes, options)
+    assert any("no clip is played backwards" in remark for remark in data.remarks)
+    assert not any(clip.excerpts[0].backwards for batch in ClipSampler(data.train, options).batches() for clip in batch)
 
 
 def test_the_smallest_crop_gives_batch_norm_two_positions(scenes):

@@ -97,6 +97,17 @@ def test_score_takes_coco_labels_as_pycocotools_does(tmp_path, refused, crowds):
     refused("score", write(tmp_path, cvat(track(box(0, 0)))), tmp_path / "found.json", naming=["have no times"])
 
 
+def test_a_detection_within_a_crowd_is_not_a_false_one(tmp_path, refused):
+    person, crowd = {"bbox": [1, 1, 5, 9]}, {"bbox": [20, 0, 40, 40], "iscrowd": 1}
+    results = [person | {"score": 0.5}, {"bbox": [30, 9, 5, 9], "score": 0.9}]
+    (found := tmp_path / "found.json").write_text(
+        json.dumps([each | {"image_id": 100, "category_id": 10} for each in results])
+    )
+    assert score(write(tmp_path, coco(["a"], [person])), found).map == pytest.approx(0.5)
+    assert score(write(tmp_path, coco(["a"], [person, crowd])), found).map == pytest.approx(1)
+    refused("score", write(tmp_path, coco(["a"], [crowd])), found, naming=["no label counts"])
+
+
 def test_coco_by_hand(tmp_path):
     annotations = [
         {"bbox": ["1", "2.5", "3", "4"], "iscrowd": False, "score": 0.5, "attributes": {"track_id": 9}},
